@@ -1,0 +1,31 @@
+"""Train once; choose the EMA length, stopping point and guidance afterwards."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from posthoc.errors import PosthocError, PosthocWarning
+
+if TYPE_CHECKING:
+    from posthoc.ema.averager import Averager
+    from posthoc.ema.reconstruction import reconstruct
+
+__version__ = "0.1.0"
+__all__ = ["Averager", "PosthocError", "PosthocWarning", "reconstruct"]
+
+# Names load on first use, so `posthoc --help` does without torch and `Averager` without the trainer.
+_HOMES = {
+    "Averager": "posthoc.ema.averager",
+    "reconstruct": "posthoc.ema.reconstruction",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("distributed", "media"):
+        return import_module(f"posthoc.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'posthoc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

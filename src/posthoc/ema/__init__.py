@@ -1,0 +1,1 @@
+"""Post-hoc EMA: profiles, tracking, snapshots and reconstruction."""

@@ -1,0 +1,1 @@
+"""Losses, samplers and guidance as pure functions."""

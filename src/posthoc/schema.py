@@ -1,0 +1,66 @@
+"""The base of every typed config section, and its error messages."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Self, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from posthoc.errors import PosthocError, suggestion
+from posthoc.units import parse_count, parse_seconds
+
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
+PositiveCount = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
+
+
+class Section(BaseModel):
+    """Immutable settings that refuse unknown keys."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, values: Any, where: str = "") -> Self:
+        """Check `values`, which stand under the key `where`; a mistake becomes one `PosthocError`."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = error.errors()
+            # A misspelt key also shows as a missing one, and the misspelling is the cause.
+            problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+            raise PosthocError(_explain(cls, problem, where)) from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some values changed."""
+        return self.parse({**self.model_dump(exclude_unset=True), **changes})
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _explain(section: type[BaseModel], problem: Mapping[str, Any], where: str) -> str:
+    path = [where] if where else []
+    known: list[str] = []
+    for part in problem["loc"]:
+        known = list(section.model_fields)
+        if part in section.model_fields:
+            section = next(_sections_in(section.model_fields[part].annotation), section)
+        path.append(str(part))
+    key = ".".join(path)
+    if problem["type"] == "extra_forbidden":
+        parent = "".join(f"{part}." for part in path[:-1])
+        hint = suggestion(path[-1], known).replace(" '", f" '{parent}")
+        return f"unknown key '{key}'.{hint}"
+    if problem["type"] == "missing":
+        return f"'{key}' is not set. Give it in the config, or as {key}=VALUE."
+    if problem["type"] == "value_error":
+        cause = str(problem["ctx"]["error"])
+        return f"{key}: {cause}" if key else cause
+    if problem["type"] == "model_type":
+        return f"{key} is {problem['input']!r}, but it should be a section of keys and values."
+    return f"{key} is {problem['input']!r}, but {problem['msg'].replace('Input', 'it', 1)}."

@@ -1,0 +1,1 @@
+"""Files: atomic writes, tensor formats, text and the cache."""

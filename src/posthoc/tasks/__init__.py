@@ -1,0 +1,1 @@
+"""Networks and methods put together as phases and samplers."""
