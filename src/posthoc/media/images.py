@@ -1,0 +1,109 @@
+"""Images and grids of them."""
+
+import math
+import os
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.errors import PosthocError
+from posthoc.storage.atomic import atomic_path
+
+ValueRange = tuple[float, float]
+_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP", ".gif": "GIF"}
+
+
+def to_uint8(pixels: Tensor, value_range: ValueRange = (-1.0, 1.0)) -> Tensor:
+    """uint8 stays as it is; floats are mapped from `value_range`, rounded and clipped."""
+    pixels = torch.as_tensor(pixels).detach()
+    if pixels.dtype == torch.uint8:
+        return pixels
+    if not pixels.is_floating_point():
+        raise PosthocError(f"pixels are {pixels.dtype}, but they should be uint8 or floating point.")
+    low, high = value_range
+    if not low < high:
+        raise PosthocError(f"value_range is {value_range}, but it should be (lowest, highest).")
+    return ((pixels.float() - low) * (255 / (high - low))).nan_to_num_(0).round_().clamp_(0, 255).byte()
+
+
+def check_layout(pixels: Tensor, layout: str) -> None:
+    """`layout` names the dimensions, such as "NCHW"."""
+    if pixels.ndim != len(layout) or pixels.shape[layout.index("C")] not in (1, 3, 4):
+        raise PosthocError(
+            f"expected a tensor of shape ({', '.join(layout)}) with 1, 3 or 4 channels, "
+            f"but got {tuple(pixels.shape)}."
+        )
+
+
+def tile(items: Tensor, rows: int | None, padding: int) -> Tensor:
+    """(N, ..., H, W) as one (..., H', W'), filled row by row. Spare cells and gaps are zero."""
+    count, height, width = len(items), *items.shape[-2:]
+    if count == 0:
+        raise PosthocError("a grid needs at least one sample.")
+    if (rows is not None and rows < 1) or padding < 0:
+        raise PosthocError(f"a grid needs rows >= 1 and padding >= 0, but got {rows} and {padding}.")
+    columns = math.ceil(count / rows) if rows else math.ceil(math.sqrt(count))
+    rows = min(rows, count) if rows else math.ceil(count / columns)
+    down, across = height + padding, width + padding
+    grid = items.new_zeros(*items.shape[1:-2], rows * down - padding, columns * across - padding)
+    for index, item in enumerate(items):
+        top, left = index // columns * down, index % columns * across
+        grid[..., top : top + height, left : left + width] = item
+    return grid
+
+
+def first_samples(samples: Tensor, max_samples: int | None, gather: bool) -> Tensor:
+    """The first `max_samples`, on the CPU; with `gather`, of all ranks' samples in rank order."""
+    if max_samples is not None and max_samples < 1:
+        raise PosthocError(f"max_samples is {max_samples}, but it should be at least 1.")
+    samples = samples[:max_samples]
+    return (distributed.gather(samples)[:max_samples] if gather else samples).cpu()
+
+
+def image_grid(
+    images: Tensor, rows: int | None = None, *, padding: int = 0, value_range: ValueRange = (-1.0, 1.0)
+) -> Tensor:
+    """(N, C, H, W) as one uint8 (C, H', W'), near-square unless `rows` is given."""
+    images = to_uint8(images, value_range)
+    check_layout(images, "NCHW")
+    return tile(images, rows, padding)
+
+
+def to_pil(image: Tensor) -> Image.Image:
+    """uint8 (C, H, W) as a grey, RGB or RGBA image."""
+    check_layout(image, "CHW")
+    return Image.fromarray(image.cpu().permute(1, 2, 0).squeeze(2).contiguous().numpy())
+
+
+def save_image(image: Tensor, path: str | os.PathLike[str], *, value_range: ValueRange = (-1.0, 1.0)) -> None:
+    """Write (C, H, W) in the format that the suffix names."""
+    kind = _FORMATS.get(Path(path).suffix.lower())
+    if kind is None:
+        raise PosthocError(f"cannot tell an image format from {path}. End it in {', '.join(_FORMATS)}.")
+    picture = to_pil(to_uint8(image, value_range))
+    if kind == "JPEG" and picture.mode == "RGBA":
+        raise PosthocError(f"{path}: JPEG cannot hold 4 channels. Write a .png.")
+    with atomic_path(path, durable=False) as partial:
+        picture.save(partial, kind, quality=95)
+
+
+def save_image_grid(
+    images: Tensor,
+    path: str | os.PathLike[str],
+    rows: int | None = None,
+    *,
+    max_samples: int | None = None,
+    gather: bool = False,
+    padding: int = 0,
+    value_range: ValueRange = (-1.0, 1.0),
+) -> None:
+    """Write (N, C, H, W) as one picture. With `gather`, every rank calls this and rank 0 writes."""
+    images = first_samples(to_uint8(images, value_range), max_samples, gather)
+    grid = image_grid(images, rows, padding=padding)
+    if gather:
+        distributed.on_rank0(lambda: save_image(grid, path))
+    else:
+        save_image(grid, path)
