@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
+
+from torch import Tensor
 
 from posthoc.schema import Section
 from posthoc.seeding import Noise
@@ -16,6 +19,20 @@ Batch = dict[str, Any]
 - `caption`: list of str
 - `position`: int64 (N,), each sample's place in the stream
 """
+
+
+Loading = Literal["inline", "threads", "processes"]
+"""Where batches are made: on the spot (mere indexing), ahead in threads, or, for code that uses the
+global random generators, never in a thread."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something wrong with one file or row. Unless it is still `usable`, it cannot be trained on."""
+
+    path: str
+    reason: str
+    usable: bool = False
 
 
 class DataSpec(Section):
@@ -36,6 +53,11 @@ class Dataset(ABC):
     """Numbered items of one shape."""
 
     spec: DataSpec
+    loading: Loading = "threads"
+    flips: bool = False
+    """Whether `load` mirrors the items that `mirrored(noise)` picks."""
+    varies: bool = False
+    """Whether `noise` changes the items in any other way, which a cache could not hold."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -47,3 +69,8 @@ class Dataset(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with the items or their preprocessing, but not when the data is moved or copied."""
+
+
+def mirrored(noise: Noise) -> Tensor:
+    """Which items of a batch a data set that `flips` shows mirrored."""
+    return noise.uniform("flip") < 0.5

@@ -1,0 +1,161 @@
+"""The `data:` section of a config."""
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from PIL import ImageColor
+from pydantic import BeforeValidator, Field, model_validator
+
+from posthoc.schema import Count, Section
+
+__all__ = ["DataConfig", "SetConfig"]
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def parse_color(value: Any) -> tuple[int, int, int]:
+    """A name, `#rrggbb`, one grey level or three levels."""
+    levels = [value] * 3 if type(value) is int else value
+    if isinstance(value, str):
+        try:
+            levels = ImageColor.getrgb(value)[:3]
+        except ValueError:
+            levels = None
+    if isinstance(levels, list | tuple) and [type(v) is int and 0 <= v <= 255 for v in levels] == [True] * 3:
+        return levels[0], levels[1], levels[2]
+    raise ValueError(f"{value!r} is not a colour. Write it like white, '#ff8800' or [255, 136, 0].")
+
+
+def _parse_resolution(value: Any) -> Any:
+    if value is None or value == "native":
+        return value
+    sides = value if isinstance(value, list | tuple) else re.split("[xX]", str(value))
+    if len(sides) not in (1, 2) or not all(str(s).isdecimal() and 1 <= int(s) <= 8192 for s in sides):
+        raise ValueError(f"{value!r} is not a size from 1 to 8192. Write it like 64, 36x64 or native.")
+    return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+def _parse_spacing(value: Any) -> tuple[int, int]:
+    ends = list(value) if isinstance(value, list | tuple) else [value, value]
+    if len(ends) != 2 or not all(type(end) is int for end in ends) or not 1 <= ends[0] <= ends[1]:
+        raise ValueError(f"{value!r} is neither a step of 1 or more nor a range such as [1, 3].")
+    return ends[0], ends[1]
+
+
+Color = Annotated[tuple[int, int, int], BeforeValidator(parse_color)]
+Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Resolution = Annotated[int | tuple[int, int] | Literal["native"] | None, BeforeValidator(_parse_resolution)]
+
+
+class ScaleSubject(Section):
+    factor: float = Field(gt=0, le=16)
+
+
+class Outline(Section):
+    color: Color = (0, 0, 0)
+    width: int = Field(1, ge=0, le=256)
+
+
+class Composite(Section):
+    color: Annotated[
+        tuple[int, int, int] | Literal["random"],
+        BeforeValidator(lambda value: value if value == "random" else parse_color(value)),
+    ] = (255, 255, 255)
+
+
+class Blob(Section):
+    sigma: float = Field(0.2, gt=0)
+    keep_subject: bool = True
+
+
+class Transform(Section):
+    """One step of `data.transforms`: exactly one of these keys."""
+
+    scale_subject: ScaleSubject | None = None
+    outline: Outline | None = None
+    composite: Composite | None = None
+    blob: Blob | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_bare_names(cls, value: Any) -> Any:
+        if isinstance(value, dict) and list(value.values()) == [None]:
+            value = next(iter(value))
+        return {value: {}} if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _one_step(self) -> Self:
+        if sum(step is not None for _, step in self) != 1:
+            raise ValueError("each entry names exactly one of scale_subject, outline, composite and blob.")
+        return self
+
+    @property
+    def is_random(self) -> bool:
+        return self.composite is not None and self.composite.color == "random"
+
+
+class _SetOptions(Section):
+    """What may differ between the sets of one run."""
+
+    path: Location | None = None
+    target: str | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+    split: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    caption_column: str | None = None
+    labels: bool = True
+    """False ignores subfolders and stored labels."""
+    captions: str | None = None
+    """One caption for all, or a template with `{class}` or `{caption}`."""
+    flip: bool = False
+    fit: Literal["crop", "pad", "stretch"] = "crop"
+    background: Color = (255, 255, 255)
+    transforms: tuple[Transform, ...] = ()
+    frame_spacing: Annotated[tuple[int, int], BeforeValidator(_parse_spacing)] = (1, 1)
+    skip_bad: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.params and not self.target:
+            raise ValueError("params are given, but no target to pass them to.")
+        if any(step.is_random for step in self.transforms[:-1]):
+            raise ValueError("a random background must be the last of the transforms.")
+        return self
+
+
+class SetConfig(_SetOptions):
+    """One of `data.sets`. What it leaves out comes from the `data:` section."""
+
+    weight: float | None = Field(None, gt=0)
+
+
+class DataConfig(_SetOptions):
+    """Where the data is and how it is prepared. `sets` or `target` stands in for `path`."""
+
+    resolution: Resolution = None
+    channels: Literal[1, 3, 4] | None = None
+    frames: int | None = Field(None, ge=1)
+    holdout: float = Field(0, ge=0)
+    """Items kept out of training: a share below 1, or else a count."""
+    sets: dict[str, SetConfig] = Field(default_factory=dict)
+    workers: int | None = Field(None, ge=0, le=256)
+    prefetch: int = Field(2, ge=1, le=64)
+    memory: Count = 2**30
+    """Bytes that each process may spend on keeping decoded images and clips."""
+
+    def named_sets(self) -> dict[str, SetConfig]:
+        """Every set with the section's options filled in. Without `sets` there is one, `main`."""
+        shared = {key: getattr(self, key) for key in _SetOptions.model_fields}
+        if not self.sets:
+            return {"main": SetConfig(**shared)}
+        shared |= {"path": None, "target": None, "params": {}}
+        # A saved config spells out every default, so "left out" has to mean "at its default".
+        default = SetConfig()
+        return {
+            name: SetConfig(**shared | {key: value for key, value in own if value != getattr(default, key)})
+            for name, own in self.sets.items()
+        }

@@ -1,0 +1,201 @@
+"""Image files as a viewer shows them: upright, in 8 bits, with transparency honoured."""
+
+import enum
+import io
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from posthoc.data import cutouts
+from posthoc.data.config import Transform
+from posthoc.data.limits import MAX_PIXELS
+from posthoc.data.stores import Unusable
+
+IMAGE_SUFFIXES = frozenset(
+    ".png .jpg .jpeg .jpe .jfif .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .heic .heif .jxl".split()  # noqa: SIM905
+)
+# Pillow would also open formats such as EPS, whose reader starts another program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Trait(enum.IntFlag):
+    """What sets a file apart from upright 8-bit RGB."""
+
+    GREY = enum.auto()
+    ROTATED = enum.auto()
+    DEEP = enum.auto()
+    TRANSPARENT = enum.auto()
+    CMYK = enum.auto()
+    PALETTE = enum.auto()
+
+
+def check_pixels(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Unusable(f"has {width}x{height} pixels; the limit is {MAX_PIXELS:,} in all")
+
+
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    if not data:
+        raise Unusable("is empty")
+    try:
+        with Image.open(io.BytesIO(data), formats=_formats()) as image:
+            check_pixels(*image.size)
+            yield image
+    except Unusable:
+        raise
+    except UnidentifiedImageError:
+        if data.startswith(b"version https://git-lfs"):
+            raise Unusable("is a Git LFS pointer, not the image; run `git lfs pull`") from None
+        raise Unusable(f"is damaged, or not an image in a known format ({', '.join(_formats())})") from None
+    except Image.DecompressionBombError:
+        raise Unusable(f"has too many pixels; the limit is {MAX_PIXELS:,}") from None
+    except Exception as error:  # Pillow's decoders report damage with many types of exception.
+        raise Unusable(f"is truncated or damaged ({error})") from None
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # Asking a PNG for EXIF data that its header lacks would decode it; Pillow turns a TIFF itself.
+    if image.format == "TIFF" or not image.info.keys() & {"exif", "xmp", "Raw profile type exif"}:
+        return None
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Viewers show a picture whose EXIF block is broken, and so do we.
+        return None
+
+
+def _swaps_sides(turn: Image.Transpose | None) -> bool:
+    return turn is not None and turn in (_UPRIGHT[5], _UPRIGHT[6], _UPRIGHT[7], _UPRIGHT[8])
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def describe(data: bytes, thorough: bool) -> tuple[int, int, Trait]:
+    """Upright height, width and traits of a whole file. Unless `thorough`, JPEG and PNG are not decoded."""
+    with _opened(data) as image:
+        turn = _turn(image)
+        width, height = image.size[::-1] if _swaps_sides(turn) else image.size
+        found = {
+            Trait.GREY: image.mode in ("1", "L", "LA") or _is_deep(image),
+            Trait.ROTATED: turn is not None,
+            Trait.DEEP: _is_deep(image),
+            Trait.TRANSPARENT: image.has_transparency_data,
+            Trait.CMYK: image.mode == "CMYK",
+            Trait.PALETTE: image.mode in ("P", "PA"),
+        }
+        if not _looks_whole(image, data) or thorough:
+            decode(data, (1, 1))
+    return height, width, Trait(sum(trait for trait, present in found.items() if present))
+
+
+def _looks_whole(image: Image.Image, data: bytes) -> bool:
+    """Whether a JPEG has its end marker, or a PNG its checksums. False leaves it to the decoder."""
+    if image.format != "PNG":
+        return image.format == "JPEG" and data.endswith(b"\xff\xd9")
+    image.verify()
+    return True
+
+
+def decode(data: bytes, least: tuple[int, int] | None = None) -> Image.Image:
+    """An upright L, RGB or RGBA image. A JPEG may come smaller, but not below `least` (height, width)."""
+    with _opened(data) as image:
+        turn = _turn(image)
+        if least:
+            # libjpeg can scale by 1/2, 1/4 or 1/8 inside the inverse DCT, which skips most of the work.
+            image.draft(None, least if _swaps_sides(turn) else least[::-1])
+        image.load()
+        plain = in_eight_bits(image)
+        return plain if turn is None else plain.transpose(turn)
+
+
+def in_eight_bits(image: Image.Image) -> Image.Image:
+    """`image` in mode L, RGB or RGBA."""
+    if _is_deep(image):
+        values = np.asarray(image)
+        top = 1 if image.mode == "F" else 65535
+        if not (values.min() >= 0 and values.max() <= top):
+            raise Unusable(f"has values outside 0 to {top}, so its white level is unknown")
+        grey = Image.fromarray(np.rint(values * np.float32(255 / top)).astype(np.uint8))
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(values != image.info["transparency"]))
+        image = grey
+    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def from_channels_first(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """Everything that turns a picture into the model's input and involves no chance."""
+
+    channels: int
+    height: int
+    width: int
+    fit: str = "crop"
+    background: tuple[int, int, int] = (255, 255, 255)
+    transforms: tuple[Transform, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    def settings(self) -> tuple[object, ...]:
+        """Plain values for fingerprints, which stored runs depend on."""
+        steps = [step.model_dump(exclude_none=True) for step in self.transforms]
+        return *self.shape, self.fit, self.background, steps
+
+    def read(self, data: bytes) -> np.ndarray:
+        # Twice the size leaves the last halving to the Lanczos filter, which antialiases better.
+        return self.apply(decode(data, (2 * self.height, 2 * self.width)))
+
+    def apply(self, image: Image.Image) -> np.ndarray:
+        """uint8 (C, H, W) from an L, RGB or RGBA image."""
+        image = self._fitted(image)
+        for step in self.transforms:
+            image = cutouts.apply_transform(image, step)
+        if image.mode == "RGBA" and self.channels != 4:
+            image = cutouts.composite(image, self.background)
+        if image.mode != _MODES[self.channels]:
+            image = image.convert(_MODES[self.channels])
+        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+    def _fitted(self, image: Image.Image) -> Image.Image:
+        size = (self.width, self.height)
+        if image.size == size:
+            return image
+        scales = (self.width / image.width, self.height / image.height)
+        if self.fit == "pad":
+            inner = [max(1, math.floor(side * min(scales) + 0.5)) for side in image.size]
+            canvas = Image.new("RGBA", size)
+            corner = ((self.width - inner[0]) // 2, (self.height - inner[1]) // 2)
+            canvas.paste(image.resize((inner[0], inner[1]), Image.Resampling.LANCZOS), corner)
+            return canvas
+        if self.fit == "crop":
+            across, down = (max(1, round(side / max(scales))) for side in size)
+            left, top = (image.width - across) // 2, (image.height - down) // 2
+            image = image.crop((left, top, left + across, top + down))
+        return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3.0)

@@ -1,0 +1,128 @@
+"""Data sets of still images and of ready-made latents."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from posthoc.data.decoding import Preparation, from_channels_first
+from posthoc.data.listing import Listing
+from posthoc.data.stores import Unusable
+from posthoc.data.survey import read_latent
+from posthoc.data.types import Batch, Dataset, DataSpec
+from posthoc.data.views import View, digest
+from posthoc.errors import PosthocError
+from posthoc.seeding import Noise
+
+
+class Listed(Dataset):
+    """The `usable` items of a listing, whose contents have these `hashes`."""
+
+    def __init__(self, listing: Listing, usable: np.ndarray, hashes: np.ndarray, *settings: object) -> None:
+        self.listing, self.usable = listing, usable
+        self._fingerprint = digest(listing.kind, hashes, *settings)
+
+    def __len__(self) -> int:
+        return len(self.usable)
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def name(self, index: int) -> str:
+        return self.listing.names[self.usable[index]]
+
+    def failure(self, index: int, error: Unusable) -> PosthocError:
+        return PosthocError(
+            f"{self.listing.where(self.name(index))} {error}. It passed the quick check at the start; "
+            f"`posthoc data check {self.listing.origin}` reads every file in full."
+        )
+
+
+class Images(Listed):
+    """Prepares images on demand, and keeps as many as fit in `memory` bytes."""
+
+    def __init__(
+        self, listing: Listing, usable: np.ndarray, hashes: np.ndarray, preparation: Preparation, memory: int
+    ) -> None:
+        super().__init__(listing, usable, hashes, preparation.settings())
+        self.preparation = preparation
+        self.spec = DataSpec(
+            channels=preparation.channels, height=preparation.height, width=preparation.width
+        )
+        array = listing.array
+        as_is = array is not None and array.shape[1:] == preparation.shape and not preparation.transforms
+        if array is not None and as_is and len(usable) == len(array):
+            self._kept, self._is_kept = array, np.ones(len(array), bool)
+            self.loading = "inline" if array.nbytes <= memory else "threads"
+        else:
+            # Every epoch visits every item, so keeping a fixed part does as well as any eviction rule.
+            room = min(len(usable), memory // int(np.prod(preparation.shape)))
+            self._kept = np.empty((room, *preparation.shape), np.uint8)
+            self._is_kept = np.zeros(len(usable), bool)
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        wanted = np.asarray(indices, dtype=np.int64)
+        kept = self._is_kept[wanted]
+        images = np.empty((len(wanted), *self.preparation.shape), np.uint8)
+        images[kept] = self._kept[wanted[kept]]
+        for place in np.flatnonzero(~kept):
+            images[place] = self._prepare(wanted[place])
+        return {"image": torch.from_numpy(images)}
+
+    def _prepare(self, index: int) -> np.ndarray:
+        if self._is_kept[index]:
+            return self._kept[index]
+        if self.listing.array is not None:
+            image = self.preparation.apply(from_channels_first(self.listing.array[self.usable[index]]))
+        else:
+            assert self.listing.store
+            try:
+                image = self.preparation.read(self.listing.store.read(self.name(index)))
+            except Unusable as error:
+                raise self.failure(index, error) from None
+        if index < len(self._kept):
+            self._kept[index] = image
+            self._is_kept[index] = True
+        return image
+
+
+class Latents(Listed):
+    """EDM2's latent sets: one .npy of means and deviations an item."""
+
+    def __init__(self, listing: Listing, usable: np.ndarray, hashes: np.ndarray, spec: DataSpec) -> None:
+        super().__init__(listing, usable, hashes)
+        self.spec = spec
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        assert self.listing.store
+        latents = []
+        for index in indices:
+            try:
+                latents.append(read_latent(self.listing.store, self.name(index)))
+            except Unusable as error:
+                raise self.failure(index, error) from None
+        return {"latent": torch.from_numpy(np.stack(latents))}
+
+
+class RandomBackground(View):
+    """Puts RGBA items on a colour of each sample's own, or on `plain` when there is no noise."""
+
+    def __init__(self, base: Dataset, channels: int, plain: tuple[int, int, int]) -> None:
+        super().__init__(base)
+        self.spec, self.plain, self.varies = base.spec.replace(channels=channels), plain, True
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        batch = self.base.load(indices, noise)
+        subject, alpha = batch["image"].float().split([3, 1], dim=1)
+        per_channel = (-1, 3, *[1] * (subject.ndim - 2))
+        colors = torch.tensor(self.plain) if noise is None else noise.integers("background", 256, 3)
+        images = torch.lerp(colors.float().view(per_channel), subject, alpha / 255)
+        if self.spec.channels == 1:
+            # ITU-R 601 luma, which Pillow uses too.
+            images = (images * torch.tensor([0.299, 0.587, 0.114]).view(per_channel)).sum(1, keepdim=True)
+        elif self.spec.channels == 4:
+            images = torch.cat([images, torch.full_like(alpha, 255)], dim=1)
+        return {**batch, "image": images.round().byte()}
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "random background", self.spec.channels, self.plain)

@@ -1,0 +1,177 @@
+"""One set, listed and checked: which items are usable, and the data set that serves them."""
+
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from posthoc.data.config import DataConfig, SetConfig
+from posthoc.data.decoding import Preparation, Trait
+from posthoc.data.images import Images, Latents, RandomBackground
+from posthoc.data.listing import Listing
+from posthoc.data.locate import list_path
+from posthoc.data.survey import Survey, survey
+from posthoc.data.types import Dataset, DataSpec, Problem
+from posthoc.data.views import Annotated, Flipped
+from posthoc.errors import PosthocError
+
+_LARGEST_KEPT = 128
+_DEFAULT_RESOLUTION = 64
+_DEFAULT_FRAMES = 16
+
+
+@dataclass
+class Inventory:
+    options: SetConfig
+    listing: Listing
+    usable: np.ndarray
+    """Places in the listing."""
+    facts: np.ndarray
+    """The survey's row for each usable item."""
+    problems: list[Problem]
+    frames: int | None
+
+    @property
+    def names(self) -> list[str]:
+        return [self.listing.names[index] for index in self.usable]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.listing.classes if self.options.labels else ()
+
+    def dataset(self, shape: DataSpec, classes: tuple[str, ...], memory: int) -> Dataset:
+        """The usable items in `shape`, with class numbers that index `classes`."""
+        labels = self.listing.labels if self.options.labels else None
+        if labels is not None:
+            labels = labels[self.usable]
+            if self.classes and self.classes != classes:
+                numbers = {name: number for number, name in enumerate(classes)}
+                labels = np.array([numbers[name] for name in self.classes], dtype=np.int64)[labels]
+        dataset = Annotated(self._unlabelled(shape, memory), labels, classes, self.captions())
+        return Flipped(dataset) if self.options.flip else dataset
+
+    def _unlabelled(self, shape: DataSpec, memory: int) -> Dataset:
+        options, items = self.options, (self.listing, self.usable, self.facts["hash"])
+        if self.listing.kind == "latents":
+            if options.flip or options.transforms:
+                raise PosthocError(
+                    f"{self.listing.origin} holds latents, which cannot be flipped or transformed. "
+                    "Set data.flip=false and no data.transforms."
+                )
+            return Latents(*items, shape)
+        fixed = tuple(step for step in options.transforms if not step.is_random)
+        preparation = Preparation(
+            shape.channels, shape.height, shape.width, options.fit, options.background, fixed
+        )
+        if is_random := len(fixed) < len(options.transforms):
+            preparation = replace(preparation, channels=4)
+        if self.frames:
+            from posthoc.data.clips import Clips
+
+            lengths = self.facts["depth"]
+            dataset: Dataset = Clips(*items, preparation, memory, lengths, self.frames, options.frame_spacing)
+        else:
+            dataset = Images(*items, preparation, memory)
+        return RandomBackground(dataset, shape.channels, options.background) if is_random else dataset
+
+    def captions(self) -> list[str] | None:
+        listing, template = self.listing, self.options.captions
+        own = listing.captions and [listing.captions[index] or "" for index in self.usable]
+        if template is None:
+            return own
+        names = None
+        if listing.classes and listing.labels is not None:
+            names = [listing.classes[label] for label in listing.labels[self.usable]]
+        check_template(template, listing.origin, has_classes=bool(names), has_captions=bool(own))
+        blank = [""] * len(self.usable)
+        return [fill_template(template, *pair) for pair in zip(names or blank, own or blank, strict=True)]
+
+
+def check_template(template: str, origin: str, *, has_classes: bool, has_captions: bool) -> None:
+    available = {"class": has_classes, "caption": has_captions}
+    for field in re.findall(r"\{(\w*)\}", template):
+        if field not in available:
+            raise PosthocError(f"data.captions holds {{{field}}}; it may hold {{class}} and {{caption}}.")
+        if not available[field]:
+            raise PosthocError(f"data.captions holds {{{field}}}, but the items of {origin} have no {field}.")
+
+
+def fill_template(template: str, class_name: str, caption: str) -> str:
+    values = {"{class}": class_name.replace("_", " "), "{caption}": caption}
+    return re.sub(r"\{class\}|\{caption\}", lambda match: values[match[0]], template).strip()
+
+
+def take_inventory(options: SetConfig, config: DataConfig, *, thorough: bool = False) -> Inventory:
+    listing = list_path(options, clips=config.frames is not None)
+    found = survey(listing, thorough=thorough, workers=config.workers)
+    frames = _drop_short_clips(listing, found, config.frames, options.frame_spacing[0])
+    if listing.kind == "latents":
+        _drop_odd_latents(found)
+    problems, usable = list(listing.problems), []
+    wants_captions = options.captions is None or "{caption}" in options.captions
+    for index, name in enumerate(listing.names):
+        if reason := found.faults.get(index) or listing.faults.get(name):
+            problems.append(Problem(listing.where(name), reason))
+            continue
+        usable.append(index)
+        if wants_captions and listing.captions and listing.captions[index] is None:
+            problems.append(Problem(listing.where(name), "has no caption, while others do", usable=True))
+    places = np.array(usable, dtype=np.int64)
+    return Inventory(options, listing, places, found.facts[places], problems, frames)
+
+
+def _drop_short_clips(listing: Listing, found: Survey, frames: int | None, spacing: int) -> int | None:
+    if listing.kind != "clips":
+        return None
+    lengths = found.facts["depth"].astype(np.int64)
+    if frames is None:
+        typical = int(np.median(lengths[lengths > 0])) if lengths.any() else 1
+        frames = min(_DEFAULT_FRAMES, (typical - 1) // spacing + 1)
+    needed = (frames - 1) * spacing + 1
+    for index in np.flatnonzero(lengths < needed).tolist():
+        found.faults.setdefault(
+            index, f"is too short: it has {lengths[index]} frames, and {needed} are needed"
+        )
+    return frames
+
+
+def _drop_odd_latents(found: Survey) -> None:
+    shapes = found.facts[["depth", "height", "width"]]
+    if (whole := shapes["depth"] > 0).any():
+        distinct, counts = np.unique(shapes[whole], return_counts=True)
+        usual = distinct[counts.argmax()]
+        for index in np.flatnonzero(shapes != usual).tolist():
+            found.faults.setdefault(index, f"has shape {shapes[index]}, while most have {usual}")
+
+
+def choose_shape(inventories: list[Inventory], config: DataConfig) -> tuple[DataSpec, str | None]:
+    """The one shape that all sets are served in, and a note if it was a guess."""
+    origins = " and ".join(inventory.listing.origin for inventory in inventories)
+    if len({(inventory.listing.kind, inventory.frames) for inventory in inventories}) > 1:
+        raise PosthocError(f"{origins} differ in kind (images, latents, clips) or in data.frames.")
+    facts = np.concatenate([inventory.facts for inventory in inventories])
+    height, width = int(facts["height"][0]), int(facts["width"][0])
+    uniform = bool((facts["height"] == height).all() and (facts["width"] == width).all())
+    if inventories[0].listing.kind == "latents":
+        if not uniform or len(set(facts["depth"])) > 1:
+            raise PosthocError(f"the latents of {origins} differ in shape.")
+        return DataSpec(
+            channels=int(facts["depth"][0]) // 2, height=height, width=width, kind="latents"
+        ), None
+    note = None
+    keeps = max(height, width) <= _LARGEST_KEPT or all(i.listing.prepared for i in inventories)
+    if config.resolution == "native":
+        if not uniform:
+            raise PosthocError(f"the images of {origins} differ in size. Choose a resolution.")
+    elif isinstance(config.resolution, tuple):
+        height, width = config.resolution
+    elif config.resolution:
+        height = width = config.resolution
+    elif not (uniform and keeps):
+        typical = int(np.median(np.minimum(facts["height"], facts["width"])))
+        height = width = min(_DEFAULT_RESOLUTION, 2 ** (typical.bit_length() - 1))
+        cause = "are large" if uniform else "differ in size"
+        note = f"the images of {origins} {cause}, so they become {height}x{width}. Set data.resolution to choose."
+    all_grey = (facts["traits"] & Trait.GREY).all() and not any(i.options.transforms for i in inventories)
+    channels = config.channels or (1 if all_grey else 3)
+    return DataSpec(channels=channels, height=height, width=width, frames=inventories[0].frames), note

@@ -1,0 +1,91 @@
+"""What each reader finds, before any pixel is decoded."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from posthoc.data.stores import Store
+from posthoc.data.types import Problem
+from posthoc.errors import PosthocError
+
+MAX_CLASSES = 1_000_000
+
+
+@dataclass
+class Listing:
+    """Named items in a `store`, or the rows of one uint8 (N, C, H, W) `array`, and what is known of them."""
+
+    origin: str
+    names: Sequence[str]
+    store: Store | None = None
+    array: np.ndarray | None = None
+    kind: Literal["images", "latents", "clips"] = "images"
+    frames: dict[str, list[str]] = field(default_factory=dict)
+    """The members of each clip that is a folder of frames."""
+    prepared: bool = False
+    """Someone chose this size for training, so it is kept however large it is."""
+    labels: np.ndarray | None = None
+    classes: tuple[str, ...] = ()
+    captions: list[str | None] | None = None
+    problems: list[Problem] = field(default_factory=list)
+    """Items that could not even be listed."""
+    faults: dict[str, str] = field(default_factory=dict)
+    """Why some of `names` are unusable, whatever their pixels hold."""
+    notes: list[str] = field(default_factory=list)
+
+    def where(self, name: str) -> str:
+        return self.store.where(name) if self.store else f"{self.origin}[{name}]"
+
+    def set_labels(self, values: Sequence[Any], classes: Sequence[str] = ()) -> None:
+        """Take one label an item: class numbers, names or vectors, with None for a missing one."""
+        given = [value for value in values if value is not None]
+        if not given:
+            return
+        for name, value in zip(self.names, values, strict=True):
+            if value is None:
+                self.faults.setdefault(name, "has no label, while others do")
+        filled = [given[0] if value is None else value for value in values]
+        if all(type(value) is int for value in given):
+            self._set_numbers(filled, classes)
+        elif all(isinstance(value, str | bool | int) for value in given):
+            self.classes = ordered_classes(map(str, given))
+            numbers = {name: number for number, name in enumerate(self.classes)}
+            self.labels = np.array([numbers[str(value)] for value in filled], dtype=np.int64)
+        else:
+            self._set_vectors(filled)
+
+    def _set_numbers(self, numbers: list[int], classes: Sequence[str]) -> None:
+        limit = len(classes) or MAX_CLASSES
+        if (wrong := next((n for n in numbers if not 0 <= n < limit), None)) is not None:
+            raise PosthocError(f"{self.origin} has the label {wrong}; classes count from 0 to {limit - 1:,}.")
+        self.labels = np.array(numbers, dtype=np.int64)
+        self.classes = tuple(classes) or tuple(map(str, range(max(numbers) + 1)))
+
+    def _set_vectors(self, values: list[Any]) -> None:
+        try:
+            vectors = np.array(values, dtype=np.float32)
+        except (TypeError, ValueError, OverflowError):
+            vectors = np.empty(0)
+        if vectors.ndim not in (1, 2) or not vectors.size or not np.isfinite(vectors).all():
+            raise PosthocError(
+                f"the labels of {self.origin} are neither all classes nor all vectors of one length."
+            )
+        if vectors.ndim == 1 and (vectors == vectors.round()).all():
+            self._set_numbers([int(value) for value in vectors], ())
+        else:
+            self.labels = vectors.reshape(len(vectors), -1)
+
+
+def natural(name: str) -> tuple[list[Any], str]:
+    """A sort key under which `frame9` comes before `frame10`."""
+    parts = re.split("([0-9]{1,30})", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+
+
+def ordered_classes(names: Iterable[str]) -> tuple[str, ...]:
+    """Alphabetical, as torchvision numbers them; by value where all are numbers."""
+    distinct = set(names)
+    return tuple(sorted(distinct, key=natural if all(map(str.isdecimal, distinct)) else str))

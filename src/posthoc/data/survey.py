@@ -1,0 +1,155 @@
+"""One pass over every item: is it whole, how large is it, and what is its content's hash."""
+
+import zipfile
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+
+from posthoc.data import decoding
+from posthoc.data.arrays import load_npy
+from posthoc.data.decoding import Trait
+from posthoc.data.listing import Listing
+from posthoc.data.parallel import chunks, in_order, with_progress
+from posthoc.data.stores import Store, Unusable
+from posthoc.data.views import digest
+from posthoc.errors import PosthocError
+from posthoc.storage.atomic import atomic_path
+from posthoc.storage.cache import cache_folder
+
+_FORMAT = "posthoc-survey-1"
+_FACTS = np.dtype(
+    [("stamp", "<u8"), ("hash", "<u8")] + [(key, "<u4") for key in ("height", "width", "depth", "traits")]
+)
+_WORTH_SAVING = 256
+
+Facts = tuple[int, int, int, int, int]
+"""Hash, height, width, depth (a clip's frames, or a latent's channels) and traits."""
+
+
+@dataclass
+class Survey:
+    facts: np.ndarray
+    """A row for each item of the listing."""
+    faults: dict[int, str]
+
+
+def read_latent(store: Store, name: str) -> np.ndarray:
+    data = store.read(name)
+    try:
+        latent = load_npy(data)
+    except ValueError as error:
+        raise Unusable(str(error)) from None
+    if latent.dtype.kind != "f" or latent.ndim != 3 or len(latent) % 2 or not latent.size:
+        raise Unusable(f"is {latent.dtype} {latent.shape}, not float means and deviations (2C, H, W)")
+    if not np.isfinite(latent).all():
+        raise Unusable("holds NaN or infinity")
+    return latent.astype(np.float32, copy=False)
+
+
+def _image_facts(store: Store, name: str, thorough: bool) -> Facts:
+    data = store.read(name)
+    height, width, traits = decoding.describe(data, thorough)
+    return xxhash.xxh3_64_intdigest(data), height, width, 1, traits
+
+
+def _frame_folder_facts(store: Store, frames: list[str], thorough: bool) -> Facts:
+    found = []
+    for frame in frames:
+        try:
+            found.append(_image_facts(store, frame, thorough))
+        except Unusable as error:
+            raise Unusable(f"has a frame, {frame.rpartition('/')[2]}, that {error}") from None
+    hashes, heights, widths, _, traits = zip(*found, strict=True)
+    if len(set(zip(heights, widths, strict=True))) > 1:
+        raise Unusable("has frames of different sizes")
+    grey = int(np.bitwise_and.reduce(traits)) & Trait.GREY
+    others = int(np.bitwise_or.reduce(traits)) & ~int(Trait.GREY)
+    return int(digest(hashes)[:16], 16), heights[0], widths[0], len(frames), grey | others
+
+
+def _examine(listing: Listing, store: Store, name: str, thorough: bool) -> Facts:
+    if listing.kind == "images":
+        return _image_facts(store, name, thorough)
+    if listing.kind == "latents":
+        latent = read_latent(store, name)
+        return xxhash.xxh3_64_intdigest(latent.tobytes()), latent.shape[1], latent.shape[2], len(latent), 0
+    if name in listing.frames:
+        return _frame_folder_facts(store, listing.frames[name], thorough)
+    from posthoc.data.video import describe_video
+
+    return describe_video(store, name, thorough)
+
+
+def _stamp(listing: Listing, store: Store, name: str) -> int:
+    text = "\0".join(f"{file}\0{store.stamp(file)}" for file in listing.frames.get(name, [name]))
+    return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace"))
+
+
+def _complete(
+    listing: Listing, store: Store, known: np.ndarray, thorough: bool, workers: int | None
+) -> Survey:
+    """Examine the items whose stamps are not among the `known` rows."""
+    names = listing.names
+    facts = np.zeros(len(names), _FACTS)
+    facts["stamp"] = np.fromiter((_stamp(listing, store, name) for name in names), np.uint64, len(names))
+    _, here, there = np.intersect1d(facts["stamp"], known["stamp"], return_indices=True)
+    facts[here] = known[there]
+    missing = np.flatnonzero(facts["height"] == 0).tolist()
+    faults: dict[int, str] = {}
+
+    def examine(part: range) -> None:
+        for index in missing[part.start : part.stop]:
+            try:
+                facts[index] = (facts["stamp"][index], *_examine(listing, store, names[index], thorough))
+            except Unusable as error:
+                faults[index] = str(error)
+
+    parts = chunks(len(missing), 4 if listing.kind == "clips" else 64)
+    for _ in with_progress(in_order(examine, parts, workers), len(parts), "Checking the data"):
+        pass
+    return Survey(facts, dict(sorted(faults.items())))
+
+
+def _remembered(path: Path) -> np.ndarray:
+    with suppress(OSError, KeyError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        if (rows := load_npy(archive.read(f"{_FORMAT}.npy"))).dtype == _FACTS:
+            return rows
+    return np.zeros(0, _FACTS)
+
+
+def _survey_array(array: np.ndarray) -> Survey:
+    facts = np.zeros(len(array), _FACTS)
+    facts["hash"] = [xxhash.xxh3_64_intdigest(image.tobytes()) for image in array]
+    facts["height"], facts["width"], facts["depth"] = *array.shape[2:], 1
+    facts["traits"] = {1: Trait.GREY, 4: Trait.TRANSPARENT}.get(array.shape[1], 0)
+    return Survey(facts, {})
+
+
+def survey(listing: Listing, *, thorough: bool = False, workers: int | None = None) -> Survey:
+    """The facts of every item. The quick form trusts what it remembers of files that have not changed."""
+    if listing.array is not None:
+        return _survey_array(listing.array)
+    assert listing.store
+    nothing = np.zeros(0, _FACTS)
+    if len(listing.names) < _WORTH_SAVING and listing.kind != "clips":
+        return _complete(listing, listing.store, nothing, thorough, workers)
+    key = digest(str(listing.store.path.resolve()), listing.kind, listing.names[:1])
+    path = cache_folder("surveys") / f"{key}.npz"
+    lock = FileLock(path.with_suffix(".lock"))
+    # The lock lets one rank do the work for all. Without a cache to write to, each does its own.
+    with suppress(OSError):
+        lock.acquire()
+    try:
+        known = nothing if thorough else _remembered(path)
+        result = _complete(listing, listing.store, known, thorough, workers)
+        whole = result.facts[result.facts["height"] > 0]
+        if not np.array_equal(whole, known):
+            with suppress(PosthocError), atomic_path(path, durable=False) as partial:
+                np.savez(partial, **{_FORMAT: whole})  # type: ignore[arg-type]
+        return result
+    finally:
+        lock.release()

@@ -1,0 +1,133 @@
+"""Data sets made of other data sets."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from posthoc.data.types import Batch, Dataset, Loading, mirrored
+from posthoc.seeding import Noise
+
+
+def digest(*parts: object) -> str:
+    """A fingerprint of arrays, and of anything else by its `repr`."""
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hasher.update(f"{part.dtype.str}{part.shape}".encode())
+            for start in range(0, len(part), 4096):
+                hasher.update(np.ascontiguousarray(part[start : start + 4096]).data)
+        else:
+            hasher.update(ascii(part).encode() + b"\0")
+    return hasher.hexdigest()
+
+
+class View(Dataset):
+    """Passes everything through to `base`; subclasses change one thing."""
+
+    def __init__(self, base: Dataset) -> None:
+        self.base = base
+        self.spec, self.loading, self.flips, self.varies = base.spec, base.loading, base.flips, base.varies
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+
+class Subset(View):
+    def __init__(self, base: Dataset, indices: Sequence[int] | np.ndarray) -> None:
+        super().__init__(base)
+        self.indices = np.asarray(indices, dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        return self.base.load(self.indices[np.asarray(indices)].tolist(), noise)
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), self.indices)
+
+
+class Flipped(View):
+    """Mirrors half of the samples; a clip is mirrored as a whole."""
+
+    def __init__(self, base: Dataset) -> None:
+        super().__init__(base)
+        self.flips = True
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        batch = self.base.load(indices, noise)
+        if noise is not None:
+            images, chosen = batch["image"], mirrored(noise)
+            images[chosen] = images[chosen].flip(-1)
+        return batch
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), "flipped")
+
+
+class Annotated(View):
+    """Adds each item's label and caption."""
+
+    def __init__(
+        self, base: Dataset, labels: np.ndarray | None, classes: Sequence[str], captions: list[str] | None
+    ) -> None:
+        super().__init__(base)
+        self.labels, self.captions = labels, captions
+        label_dim = labels.shape[1] if labels is not None and labels.ndim == 2 else 0
+        self.spec = base.spec.replace(classes=classes, label_dim=label_dim, captioned=captions is not None)
+        self._digest = digest(labels, tuple(classes), captions)
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        batch = self.base.load(indices, noise)
+        if self.labels is not None:
+            batch["label"] = torch.from_numpy(self.labels[np.asarray(indices)])
+        if self.captions is not None:
+            batch["caption"] = [self.captions[index] for index in indices]
+        return batch
+
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint(), self._digest)
+
+
+class Joined(Dataset):
+    """Sets of one spec, end to end."""
+
+    def __init__(self, parts: Sequence[Dataset]) -> None:
+        self.parts = list(parts)
+        self.firsts = np.cumsum([0, *map(len, parts)])
+        self.spec = parts[0].spec
+        needs: tuple[Loading, ...] = ("inline", "threads", "processes")
+        self.loading = max((part.loading for part in parts), key=needs.index)
+        self.flips = all(part.flips for part in parts)
+        self.varies = any(part.varies or part.flips != self.flips for part in parts)
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        wanted = np.asarray(indices)
+        owners = np.searchsorted(self.firsts, wanted, side="right") - 1
+        pieces = []
+        for number in np.unique(owners):
+            own = owners == number
+            own_noise = None if noise is None else noise[torch.from_numpy(own)]
+            pieces.append(self.parts[number].load((wanted[own] - self.firsts[number]).tolist(), own_noise))
+        order = np.argsort(owners, kind="stable").argsort().tolist()
+        return {key: _merge([piece[key] for piece in pieces], order) for key in pieces[0]}
+
+    def fingerprint(self) -> str:
+        return digest(*(part.fingerprint() for part in self.parts))
+
+
+def _merge(columns: list, order: list[int]) -> Tensor | list:
+    if isinstance(columns[0], Tensor):
+        return torch.cat(columns)[order]
+    values = [value for column in columns for value in column]
+    return [values[place] for place in order]
+
+
+def join(parts: Sequence[Dataset]) -> Dataset:
+    return parts[0] if len(parts) == 1 else Joined(parts)
