@@ -1,8 +1,166 @@
 """`posthoc data`: check, pack and encode data sets."""
 
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
 import click
+
+from posthoc.cli.terminal import say, say_json
+from posthoc.errors import PosthocError
+
+if TYPE_CHECKING:
+    from posthoc.data.config import DataConfig
+
+_SHOWN = 12
 
 
 @click.group("data")
 def command() -> None:
-    """Check, pack or encode a data set."""
+    """Check, pack or encode a data set.
+
+    PATH is anything that data.path takes. Any other key of the data: section may follow it, as in
+    data.flip=true or data.background=black.
+    """
+
+
+def _takes_data(function: Callable[..., None]) -> Callable[..., None]:
+    for parameter in (
+        click.option("--workers", type=click.IntRange(0, 256), help="Threads that decode. [default: cores]"),
+        click.option("--channels", type=int, help="1, 3 or 4. [default: 1 if all is grey, else 3]"),
+        click.option("--resolution", metavar="N|HxW|native", help="The size to crop and resize to."),
+        click.argument("overrides", nargs=-1, metavar="[data.KEY=VALUE]..."),
+        click.argument("path"),
+    ):
+        function = parameter(function)
+    return function
+
+
+_skip_bad = click.option("--skip-bad", is_flag=True, help="Leave out unusable files.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+def _config(path: str, overrides: Sequence[str], **options: Any) -> "DataConfig":
+    from posthoc.config.files import apply_overrides
+    from posthoc.data.config import DataConfig
+
+    values = apply_overrides({}, [override.removeprefix("data.") for override in overrides])
+    if refused := sorted(values.keys() & {"path", "sets", "target", "holdout"}):
+        raise PosthocError(f"data.{refused[0]} has no use here: `posthoc data` works on all of one PATH.")
+    given = {key: value for key, value in options.items() if value is not None and value is not False}
+    return DataConfig.parse({**values, **given, "path": path}, "data")
+
+
+def _some(items: Sequence[str]) -> str:
+    return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else "")
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    classes = zip(report["classes"], report["class_counts"], strict=True)
+    output = report["output"]
+    rows = {
+        report["kind"]: f"{report['images']:,} usable",
+        "classes": _some([f"{name} ({count:,})" for name, count in classes]),
+        "captions": report["captions"] and f"{report['captions']:,}",
+        "sizes": _some([f"{size['height']}x{size['width']} ({size['count']:,})" for size in report["sizes"]]),
+        "model sees": output and ", ".join(f"{key} {value}" for key, value in output.items() if value),
+        "conversions": ", ".join(f"{change} ({count:,})" for change, count in report["conversions"].items()),
+        "duplicates": _some(
+            [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in report["duplicates"]]
+        ),
+        "sheet": report["sheet"],
+        "problems": len(report["problems"]),
+    }
+    say(report["path"])
+    for heading, value in rows.items():
+        say(f"  {heading:<12} {value or 'none'}")
+    for problem in report["problems"]:
+        say(f"    {problem['path']}: {problem['reason']}")
+    for note in report["notes"]:
+        say(f"note: {note}")
+
+
+@command.command()
+@_takes_data
+@click.option("--frames", type=int, help="Read clips, of this many frames.")
+@click.option("--sheet", type=click.Path(path_type=Path), help="The contact sheet. [default: in the cache]")
+@click.option("--strict", is_flag=True, help="Fail if there is any problem.")
+@_json
+def check(sheet: Path | None, strict: bool, as_json: bool, **source: Any) -> None:
+    """Read everything once, and report what a model would see and what is unusable."""
+    from posthoc.data.report import check as check_data
+    from posthoc.data.views import digest
+    from posthoc.media import save_image_grid
+    from posthoc.storage.cache import cache_folder
+
+    config = _config(**source)
+    report, samples = check_data(config)
+    report["sheet"] = None
+    if samples is not None:
+        # Not in the working folder, which may be the data set itself.
+        sheet = sheet or cache_folder("sheets") / f"{digest(str(Path(source['path']).resolve()))[:12]}.png"
+        frames = report["output"]["frames"]
+        save_image_grid(samples, sheet, len(samples) // min(frames, 8) if frames else None, padding=1)
+        report["sheet"] = str(sheet)
+    if as_json:
+        say_json(report)
+    else:
+        _print_report(report)
+    if not report["images"]:
+        raise PosthocError(f"{report['path']} has nothing usable.")
+    if strict and report["problems"]:
+        raise PosthocError(f"{report['path']} has problems: {len(report['problems']):,}.")
+
+
+@command.command()
+@_takes_data
+@click.option(
+    "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The zip to write."
+)
+@_skip_bad
+def pack(out: Path, **source: Any) -> None:
+    """Crop, resize and write a zip in EDM2's layout."""
+    from posthoc.data.pack import pack as pack_data
+    from posthoc.data.sources import open_data
+
+    if out.suffix.lower() != ".zip":
+        raise PosthocError(f"--out is {out}, but it should end in .zip.")
+    if out.resolve() == Path(source["path"]).expanduser().resolve():
+        raise PosthocError(f"--out is the data set itself, {out}. Choose another name.")
+    config = _config(**source, memory=0)
+    dataset = open_data(config).reference
+    pack_data(dataset, out, config.workers)
+    say(f"{out}: {len(dataset):,} images of {dataset.spec.height}x{dataset.spec.width}")
+
+
+@command.command()
+@_takes_data
+@click.option("--vae", metavar="NAME|FOLDER", help="Cache the latents of this diffusers AutoencoderKL.")
+@click.option("--edm2-pixels", is_flag=True, help="Feed the VAE pixels in [0, 1], as EDM2 does, not [-1, 1].")
+@click.option("--flip", is_flag=True, help="Also encode mirror images, for data.flip=true.")
+@click.option("--batch", type=click.IntRange(1), default=32, show_default=True)
+@click.option("--device", default="auto", show_default=True)
+@_skip_bad
+@_json
+def encode(vae: str | None, edm2_pixels: bool, batch: int, device: str, as_json: bool, **source: Any) -> None:
+    """Cache encodings, keyed by the data and the encoder."""
+    from posthoc.data.encoded import entries_of
+    from posthoc.data.sources import open_data
+    from posthoc.data.vae import Vae
+    from posthoc.distributed import choose_device
+
+    if not vae:
+        raise PosthocError("name an encoder, such as --vae stabilityai/sd-vae-ft-mse.")
+    where = choose_device(device)
+    dataset = open_data(_config(**source, memory=0)).reference
+    if vae:
+        dataset = Vae.load(vae, where, black=0 if edm2_pixels else -1).cached(dataset, batch)
+    caches = [
+        {"path": str(entry.folder), "keys": list(entry.arrays), "bytes": entry.size, "reused": entry.reused}
+        for entry in entries_of(dataset)
+    ]
+    if as_json:
+        say_json({"items": len(dataset), "caches": caches})
+        return
+    for cache in caches:
+        say(f"{len(dataset):,} items {'were already' if cache['reused'] else 'are now'} in {cache['path']}")

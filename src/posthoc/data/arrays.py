@@ -17,6 +17,7 @@ import numpy as np
 from posthoc.data.limits import MAX_ARRAY_BYTES
 from posthoc.data.listing import Listing
 from posthoc.errors import PosthocError, suggestion
+from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
 
 IDX_IMAGES = re.compile(r"images[-._]idx3[-._]ubyte(\.gz)?$", re.IGNORECASE)
@@ -31,23 +32,17 @@ FASHION_CLASSES = (
 )
 _FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 _FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
+# SHA-256 of the values in each file, which holds however a mirror has compressed them.
 _FASHION_FILES = {
-    "train-labels-idx1-ubyte.gz": "0ae29f65d86684f32d1b9c85147786c547b9c6aebcaf235f0400a0cce308b056",
-    "train-images-idx3-ubyte.gz": "b0564c3eedabfbf835052cff8503ea422014ce006caf5b757f851416ee8300c7",
-    "t10k-labels-idx1-ubyte.gz": "8d3605d196f4be44669e46906da9733c8131fef761fdbfec72c424d5222f1a05",
-    "t10k-images-idx3-ubyte.gz": "cc1d090a38ace84dfa1aa66e3ada7c336ef481a96936906477e6dd344da56eaa",
+    "train-labels-idx1-ubyte.gz": "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
+    "train-images-idx3-ubyte.gz": "2e487a6c89124f78f2d7521542223cafe96f7123c3ca13d447772ac6ecbb3012",
+    "t10k-labels-idx1-ubyte.gz": "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
+    "t10k-images-idx3-ubyte.gz": "c867c93ff95360594e8ec3287995350b824dd110b11595c0e13d5423f621867a",
 }
-# MNIST's files have the same names, so the labels themselves tell the two apart.
-_FASHION_LABELS = (
-    "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
-    "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
-)
 
 
-def as_bytes(values: np.ndarray, name: object) -> np.ndarray:
-    """uint8 from 8- or 16-bit levels, or from floats in [0, 1], [-1, 1] or [0, 255]."""
-    if values.dtype == np.uint8:
-        return values
+def level_range(values: np.ndarray, name: object) -> tuple[int, int]:
+    """Black and white: of 8- or 16-bit levels, or of floats in [0, 1], [-1, 1] or [0, 255]."""
     if values.dtype.kind not in "biuf":
         raise PosthocError(f"{name} holds {values.dtype} values, not pixels.")
     low, high = float(values.min()), float(values.max())
@@ -56,7 +51,7 @@ def as_bytes(values: np.ndarray, name: object) -> np.ndarray:
         ranges = [(0, 65535)]
     for black, white in ranges:
         if black - 1e-3 <= low and high <= white + 1e-3:
-            return to_levels(values, black, white)
+            return black, white
     raise PosthocError(
         f"{name} has values from {low:g} to {high:g}. Pixels run from 0 to 255, 0 to 1 or -1 to 1."
     )
@@ -86,7 +81,9 @@ def _channels_first(images: np.ndarray, name: object) -> np.ndarray:
 def list_array(
     origin: object, images: np.ndarray, labels: np.ndarray | None = None, classes: Sequence[str] = ()
 ) -> Listing:
-    pixels = as_bytes(_channels_first(images, origin), origin)
+    pixels = _channels_first(images, origin)
+    if pixels.dtype != np.uint8:
+        pixels = to_levels(pixels, *level_range(pixels, origin))
     listing = Listing(str(origin), list(map(str, range(len(pixels)))), array=pixels, prepared=True)
     if labels is not None:
         if labels.shape[:1] != (len(pixels),):
@@ -103,6 +100,10 @@ def list_digits() -> Listing:
     return list_array("digits", to_levels(digits.images, 0, 16), digits.target)
 
 
+def _checksum(values: np.ndarray) -> str:
+    return hashlib.sha256(values.data).hexdigest()
+
+
 def fashion_folder(split: str | None) -> Path:
     """Debian's package if it is installed, or else a checked download."""
     names = [name for name in _FASHION_FILES if name.startswith("t10k" if split == "test" else "train")]
@@ -113,7 +114,10 @@ def fashion_folder(split: str | None) -> Path:
         from posthoc.storage.remote import download
 
         try:
-            download(f"{_FASHION_URL}/{name}", folder / name, sha256=_FASHION_FILES[name])
+            with atomic_path(folder / name) as partial:
+                download(f"{_FASHION_URL}/{name}", partial)
+                if _checksum(read_idx(partial)) != _FASHION_FILES[name]:
+                    raise PosthocError(f"{_FASHION_URL}/{name} does not match its checksum.")
         except PosthocError as error:
             raise PosthocError(
                 f"{error} For Fashion-MNIST without a download, install Debian's dataset-fashion-mnist, "
@@ -165,7 +169,8 @@ def list_idx(files: Sequence[Path], split: str | None) -> Listing:
     stem = path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1")
     beside = [file for file in (path.with_name(stem), path.with_name(stem + ".gz")) if file.is_file()]
     labels = read_idx(beside[0]) if beside and stem != path.name.removesuffix(".gz") else None
-    is_fashion = labels is not None and hashlib.sha256(labels.data).hexdigest() in _FASHION_LABELS
+    # MNIST's files have the same names, so the labels themselves tell the two apart.
+    is_fashion = labels is not None and _checksum(labels) in _FASHION_FILES.values()
     return list_array(path, read_idx(path), labels, FASHION_CLASSES if is_fashion else ())
 
 

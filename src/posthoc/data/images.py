@@ -1,10 +1,11 @@
 """Data sets of still images and of ready-made latents."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
+from posthoc.data.config import SetConfig
 from posthoc.data.decoding import Preparation, from_channels_first
 from posthoc.data.listing import Listing
 from posthoc.data.stores import Unusable
@@ -126,3 +127,14 @@ class RandomBackground(View):
 
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), "random background", self.spec.channels, self.plain)
+
+
+def with_background(
+    pixels: Callable[[Preparation], Dataset], shape: tuple[int, int, int], options: SetConfig
+) -> Dataset:
+    """`pixels(preparation)` for these options. A random background is added last, after any caching."""
+    fixed = tuple(step for step in options.transforms if not step.is_random)
+    is_random = len(fixed) < len(options.transforms)
+    channels = 4 if is_random else shape[0]
+    dataset = pixels(Preparation(channels, *shape[1:], options.fit, options.background, fixed))
+    return RandomBackground(dataset, shape[0], options.background) if is_random else dataset

@@ -1,13 +1,15 @@
 """One set, listed and checked: which items are usable, and the data set that serves them."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from posthoc.data.clips import Clips
 from posthoc.data.config import DataConfig, SetConfig
 from posthoc.data.decoding import Preparation, Trait
-from posthoc.data.images import Images, Latents, RandomBackground
+from posthoc.data.images import Images, Latents, with_background
 from posthoc.data.listing import Listing
 from posthoc.data.locate import list_path
 from posthoc.data.survey import Survey, survey
@@ -30,10 +32,6 @@ class Inventory:
     """The survey's row for each usable item."""
     problems: list[Problem]
     frames: int | None
-
-    @property
-    def names(self) -> list[str]:
-        return [self.listing.names[index] for index in self.usable]
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -59,50 +57,42 @@ class Inventory:
                     "Set data.flip=false and no data.transforms."
                 )
             return Latents(*items, shape)
-        fixed = tuple(step for step in options.transforms if not step.is_random)
-        preparation = Preparation(
-            shape.channels, shape.height, shape.width, options.fit, options.background, fixed
-        )
-        if is_random := len(fixed) < len(options.transforms):
-            preparation = replace(preparation, channels=4)
-        if self.frames:
-            from posthoc.data.clips import Clips
 
-            lengths = self.facts["depth"]
-            dataset: Dataset = Clips(*items, preparation, memory, lengths, self.frames, options.frame_spacing)
-        else:
-            dataset = Images(*items, preparation, memory)
-        return RandomBackground(dataset, shape.channels, options.background) if is_random else dataset
+        def pixels(preparation: Preparation) -> Dataset:
+            if not self.frames:
+                return Images(*items, preparation, memory)
+            window = (self.frames, options.frame_spacing)
+            return Clips(self.listing, self.usable, self.facts, preparation, memory, *window)
+
+        return with_background(pixels, (shape.channels, shape.height, shape.width), options)
 
     def captions(self) -> list[str] | None:
-        listing, template = self.listing, self.options.captions
-        own = listing.captions and [listing.captions[index] or "" for index in self.usable]
-        if template is None:
-            return own
-        names = None
-        if listing.classes and listing.labels is not None:
-            names = [listing.classes[label] for label in listing.labels[self.usable]]
-        check_template(template, listing.origin, has_classes=bool(names), has_captions=bool(own))
-        blank = [""] * len(self.usable)
-        return [fill_template(template, *pair) for pair in zip(names or blank, own or blank, strict=True)]
+        return write_captions(self.listing, self.usable.tolist(), self.options.captions)
 
 
-def check_template(template: str, origin: str, *, has_classes: bool, has_captions: bool) -> None:
-    available = {"class": has_classes, "caption": has_captions}
-    for field in re.findall(r"\{(\w*)\}", template):
-        if field not in available:
+def write_captions(listing: Listing, places: Sequence[int], template: str | None) -> list[str] | None:
+    """The items' own captions, or `template` with `{class}` and `{caption}` filled in."""
+    fields: dict[str, list[str]] = {}
+    if listing.captions:
+        fields["caption"] = [listing.captions[place] or "" for place in places]
+    if template is None:
+        return fields.get("caption")
+    if listing.classes and listing.labels is not None:
+        fields["class"] = [listing.classes[listing.labels[place]].replace("_", " ") for place in places]
+    parts = re.split(r"\{(\w*)\}", template)
+    for field in parts[1::2]:
+        if field not in ("class", "caption"):
             raise PosthocError(f"data.captions holds {{{field}}}; it may hold {{class}} and {{caption}}.")
-        if not available[field]:
-            raise PosthocError(f"data.captions holds {{{field}}}, but the items of {origin} have no {field}.")
-
-
-def fill_template(template: str, class_name: str, caption: str) -> str:
-    values = {"{class}": class_name.replace("_", " "), "{caption}": caption}
-    return re.sub(r"\{class\}|\{caption\}", lambda match: values[match[0]], template).strip()
+        if field not in fields:
+            raise PosthocError(
+                f"data.captions holds {{{field}}}, but the items of {listing.origin} have none."
+            )
+    columns = [fields[part] if number % 2 else [part] * len(places) for number, part in enumerate(parts)]
+    return ["".join(pieces).strip() for pieces in zip(*columns, strict=True)]
 
 
 def take_inventory(options: SetConfig, config: DataConfig, *, thorough: bool = False) -> Inventory:
-    listing = list_path(options, clips=config.frames is not None)
+    listing = list_path(options, config)
     found = survey(listing, thorough=thorough, workers=config.workers)
     frames = _drop_short_clips(listing, found, config.frames, options.frame_spacing[0])
     if listing.kind == "latents":
@@ -171,7 +161,7 @@ def choose_shape(inventories: list[Inventory], config: DataConfig) -> tuple[Data
         typical = int(np.median(np.minimum(facts["height"], facts["width"])))
         height = width = min(_DEFAULT_RESOLUTION, 2 ** (typical.bit_length() - 1))
         cause = "are large" if uniform else "differ in size"
-        note = f"the images of {origins} {cause}, so they become {height}x{width}. Set data.resolution to choose."
+        note = f"the images of {origins} {cause}; using {height}x{width}. Set data.resolution to choose."
     all_grey = (facts["traits"] & Trait.GREY).all() and not any(i.options.transforms for i in inventories)
     channels = config.channels or (1 if all_grey else 3)
     return DataSpec(channels=channels, height=height, width=width, frames=inventories[0].frames), note

@@ -1,14 +1,21 @@
 """Ordered work in threads. Decoding, resizing, hashing and inflating all release the GIL."""
 
+import multiprocessing
 import os
+import pickle
+import signal
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from posthoc.errors import PosthocError
 
 T = TypeVar("T")
 R = TypeVar("R")
+_work: Callable[[Any], Any]
 
 
 def default_workers() -> int:
@@ -25,17 +32,65 @@ def in_order(
     if workers == 0:
         yield from map(work, items)
         return
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="posthoc-data")
+    yield from _drawn(ThreadPoolExecutor(workers, "posthoc-data"), work, items, workers * ahead)
+
+
+def _drawn(
+    pool: Executor, work: Callable[[T], R], items: Iterable[T], ahead: int
+) -> Generator[R, None, None]:
     waiting: deque[Future[R]] = deque()
     try:
         for item in items:
             waiting.append(pool.submit(work, item))
-            if len(waiting) > workers * ahead:
+            if len(waiting) > ahead:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        # A generator left open is closed as Python exits, when the pool's modules are already gone.
+        if not sys.is_finalizing():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_processes(
+    work: Callable[[T], R], items: Iterable[T], workers: int, ahead: int
+) -> Generator[R, None, None]:
+    """`in_order` for users' code, which may hold the GIL or use the global random generators."""
+    others = set(multiprocessing.active_children())
+    pool = ProcessPoolExecutor(workers, initializer=_become_worker, initargs=(work,))
+    try:
+        for result in _drawn(pool, _work_in_worker, items, workers * ahead):
+            yield pickle.loads(result)
+    except BrokenExecutor:
+        # The pool stops its survivors with SIGTERM, which they ignore.
+        for survivor in set(multiprocessing.active_children()) - others:
+            survivor.kill()
+        raise PosthocError(
+            "a data worker died, perhaps for lack of memory. Try fewer data.workers."
+        ) from None
+
+
+def _become_worker(work: Callable[[Any], Any]) -> None:
+    """Ctrl-C and schedulers signal the whole group, and the parent needs its workers until it has saved."""
+    import torch
+
+    global _work
+    _work = work
+    torch.set_num_threads(1)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _work_in_worker(item: Any) -> bytes:
+    # Plain pickling keeps tensors out of /dev/shm, which is tiny in containers.
+    return pickle.dumps(_work(item))
 
 
 def chunks(count: int, size: int) -> list[range]:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from posthoc.data.config import DataConfig, SetConfig
+from posthoc.data.custom import open_target
 from posthoc.data.inventory import Inventory, choose_shape, take_inventory
 from posthoc.data.listing import ordered_classes
 from posthoc.data.types import Dataset, DataSpec, Problem
@@ -63,11 +64,9 @@ def open_data(config: DataConfig, build: Build | None = None) -> Data:
     sets = _checked_sets(config)
     inventories = {name: take_inventory(own, config) for name, own in sets.items() if not own.target}
     for inventory in inventories.values():
-        settle_problems(inventory)
+        _settle_problems(inventory)
     datasets = _datasets(inventories, config)
     for name in [name for name in sets if name not in inventories]:
-        from posthoc.data.custom import open_target
-
         datasets[name] = open_target(sets[name], config, build, next(iter(datasets.values()), None))
     _check_alike(datasets)
     train, held_out = _hold_out({name: datasets[name] for name in sets}, config.holdout)
@@ -96,7 +95,7 @@ def _list(problems: Sequence[Problem], most: int) -> str:
     return "".join(lines) + (f"\n  ... and {len(problems) - most:,} more" if len(problems) > most else "")
 
 
-def settle_problems(inventory: Inventory, flag: str = "set data.skip_bad=true") -> None:
+def _settle_problems(inventory: Inventory) -> None:
     """Refuse unusable files, all in one message, unless they may be skipped; warn of the rest."""
     origin = inventory.listing.origin
     unusable = [problem for problem in inventory.problems if not problem.usable]
@@ -106,7 +105,7 @@ def settle_problems(inventory: Inventory, flag: str = "set data.skip_bad=true") 
     if unusable and not inventory.options.skip_bad:
         raise PosthocError(
             f"{origin} has {count}:{_list(unusable, _MOST_LISTED)}\n"
-            f"Mend or remove them, or {flag} to go on without them. `posthoc data check` gives a full report."
+            f"Mend or remove them, or skip them: data.skip_bad=true (--skip-bad for `posthoc data`)."
         )
     if unusable:
         warn(f"skipping {count} in {origin}:{_list(unusable, 10)}")

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
 from posthoc.data.limits import MAX_ARCHIVE_MEMBERS, MAX_IMAGE_BYTES
@@ -26,13 +26,13 @@ def is_junk(part: str) -> bool:
     return part.startswith(".") or part.lower() in _JUNK
 
 
-def inside_name(written: str) -> str | None:
-    """A path from an archive or a table as a member's name, or None if it points outside."""
+def inside_name(written: str, folder: str = "") -> str | None:
+    """A path from an archive, or from a table in `folder`, as a member's name; None if it points outside."""
     text = written.replace("\\", "/")
     if text.startswith("/") or re.match("[A-Za-z]:/", text):
         return None
     parts: list[str] = []
-    for part in text.split("/"):
+    for part in f"{folder}/{text}".split("/"):
         if part == "..":
             if not parts:
                 return None
@@ -85,8 +85,13 @@ def file_stamp(path: str | Path) -> str:
 
 
 class Folder(Store):
-    def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
+    """The given `names`, or all files; with `only`, just those in the folders on the way to these paths."""
+
+    def __init__(self, path: Path, names: Sequence[str] | None = None, only: set[str] | None = None) -> None:
         self.path, self.names, self.problems = path, list(names or ()), []
+        self._only = only and {
+            str(folder).casefold() for name in only for folder in PurePosixPath(name).parents
+        }
         if names is None:
             self._walk("", frozenset())
             self.names.sort()
@@ -101,7 +106,8 @@ class Folder(Store):
                     if is_junk(entry.name):
                         continue
                     if entry.is_dir():
-                        self._walk(f"{prefix}{entry.name}/", above | {real})
+                        if self._only is None or (prefix + entry.name).casefold() in self._only:
+                            self._walk(f"{prefix}{entry.name}/", above | {real})
                     elif entry.is_file() or not os.path.exists(entry):  # noqa: PTH110
                         self.names.append(prefix + entry.name)
         except OSError as error:

@@ -1,14 +1,13 @@
 """The endless, resumable order of training samples."""
 
 import itertools
-import signal
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Generator, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 
-from posthoc.data.parallel import in_order
+from posthoc.data.parallel import in_order, in_processes
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset
 from posthoc.errors import PosthocError
@@ -105,39 +104,6 @@ class Stream:
         share = batch // world
         starts = itertools.count(start + rank * share, batch)
         if self._dataset.loading == "processes" and self.workers:
-            return self._in_processes(starts, share)
+            return in_processes(partial(self.at, count=share), starts, self.workers, self.prefetch)
         workers = self.workers if self._dataset.loading == "threads" else 0
-        return in_order(lambda first: self.at(first, share), starts, workers, self.prefetch)
-
-    def _in_processes(self, starts: Iterable[int], share: int) -> Generator[Batch, None, None]:
-        loader: Iterable[Batch | PosthocError] = torch.utils.data.DataLoader(
-            _Shares(self, share),
-            batch_size=None,
-            sampler=starts,
-            num_workers=self.workers or 0,
-            prefetch_factor=self.prefetch,
-            worker_init_fn=_leave_signals_to_parent,
-            generator=torch.Generator(),
-        )
-        results: Iterator[Batch | PosthocError] = iter(loader)
-        for result in results:
-            if isinstance(result, PosthocError):
-                raise result
-            yield result
-
-
-class _Shares(torch.utils.data.Dataset):
-    def __init__(self, stream: Stream, share: int) -> None:
-        self.stream, self.share = stream, share
-
-    def __getitem__(self, start: int) -> Batch | PosthocError:
-        try:
-            return self.stream.at(start, self.share)
-        except PosthocError as error:
-            # Raised here, it would reach the user wrapped in the worker's traceback.
-            return error
-
-
-def _leave_signals_to_parent(_worker: int) -> None:
-    """Ctrl-C reaches the whole process group, and the parent needs its workers until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return in_order(partial(self.at, count=share), starts, workers, self.prefetch)

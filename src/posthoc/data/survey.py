@@ -15,6 +15,7 @@ from posthoc.data.decoding import Trait
 from posthoc.data.listing import Listing
 from posthoc.data.parallel import chunks, in_order, with_progress
 from posthoc.data.stores import Store, Unusable
+from posthoc.data.video import describe_video
 from posthoc.data.views import digest
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import atomic_path
@@ -79,8 +80,6 @@ def _examine(listing: Listing, store: Store, name: str, thorough: bool) -> Facts
         return xxhash.xxh3_64_intdigest(latent.tobytes()), latent.shape[1], latent.shape[2], len(latent), 0
     if name in listing.frames:
         return _frame_folder_facts(store, listing.frames[name], thorough)
-    from posthoc.data.video import describe_video
-
     return describe_video(store, name, thorough)
 
 

@@ -70,6 +70,10 @@ class Dataset(ABC):
     def fingerprint(self) -> str:
         """Changes with the items or their preprocessing, but not when the data is moved or copied."""
 
+    def all_captions(self) -> list[str]:
+        """Every item's caption. Data sets that know them without reading images say so here."""
+        return [self.load([index])["caption"][0] for index in range(len(self))]
+
 
 def mirrored(noise: Noise) -> Tensor:
     """Which items of a batch a data set that `flips` shows mirrored."""

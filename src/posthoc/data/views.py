@@ -34,6 +34,9 @@ class View(Dataset):
     def __len__(self) -> int:
         return len(self.base)
 
+    def all_captions(self) -> list[str]:
+        return self.base.all_captions()
+
 
 class Subset(View):
     def __init__(self, base: Dataset, indices: Sequence[int] | np.ndarray) -> None:
@@ -48,6 +51,10 @@ class Subset(View):
 
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), self.indices)
+
+    def all_captions(self) -> list[str]:
+        captions = self.base.all_captions()
+        return [captions[index] for index in self.indices]
 
 
 class Flipped(View):
@@ -91,6 +98,9 @@ class Annotated(View):
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), self._digest)
 
+    def all_captions(self) -> list[str]:
+        return self.captions or []
+
 
 class Joined(Dataset):
     """Sets of one spec, end to end."""
@@ -120,6 +130,9 @@ class Joined(Dataset):
 
     def fingerprint(self) -> str:
         return digest(*(part.fingerprint() for part in self.parts))
+
+    def all_captions(self) -> list[str]:
+        return [caption for part in self.parts for caption in part.all_captions()]
 
 
 def _merge(columns: list, order: list[int]) -> Tensor | list:

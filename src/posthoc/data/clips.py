@@ -1,0 +1,82 @@
+"""Windows of frames, from video files or folders of frames."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from posthoc.data.decoding import Preparation
+from posthoc.data.images import Listed
+from posthoc.data.listing import Listing
+from posthoc.data.stores import Unusable
+from posthoc.data.types import Batch, DataSpec
+from posthoc.data.video import read_frames
+from posthoc.seeding import Noise
+
+_QUICK_TO_DECODE = 2**28
+"""Source pixels: about a second of decoding."""
+
+
+class Clips(Listed):
+    """With noise, a window has a random spacing and start; without, the least spacing from frame 0.
+
+    Clips that fit in `memory` bytes, and are quick to decode, are decoded once and kept whole.
+    """
+
+    varies = True
+
+    def __init__(
+        self,
+        listing: Listing,
+        usable: np.ndarray,
+        facts: np.ndarray,
+        preparation: Preparation,
+        memory: int,
+        frames: int,
+        spacing: tuple[int, int],
+    ) -> None:
+        super().__init__(listing, usable, facts["hash"], preparation.settings(), frames, spacing)
+        self.preparation, self.frames, self.spacing = preparation, frames, spacing
+        channels, height, width = preparation.shape
+        self.spec = DataSpec(channels=channels, height=height, width=width, frames=frames)
+        self.lengths = facts["depth"].astype(np.int64)
+        quick = (self.lengths * facts["height"] * facts["width"] <= _QUICK_TO_DECODE) | (
+            self.lengths <= 4 * frames
+        )
+        self._keeps = quick & (np.cumsum(self.lengths * quick * (channels * height * width)) <= memory)
+        self._kept: dict[int, np.ndarray] = {}
+
+    def _windows(self, lengths: np.ndarray, noise: Noise | None) -> tuple[np.ndarray, np.ndarray]:
+        least, most = self.spacing
+        if noise is None:
+            return np.zeros_like(lengths), np.full_like(lengths, least)
+        draws = noise.uniform("window", 2).numpy().astype(np.float64)
+        widest = np.clip((lengths - 1) // max(1, self.frames - 1), least, most)
+        steps = least + (draws[:, 0] * (widest - least + 1)).astype(np.int64)
+        return (draws[:, 1] * (lengths - (self.frames - 1) * steps)).astype(np.int64), steps
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        starts, steps = self._windows(self.lengths[np.asarray(indices)], noise)
+        channels, height, width = self.preparation.shape
+        clips = np.empty((len(indices), channels, self.frames, height, width), np.uint8)
+        for place, (index, start, step) in enumerate(zip(indices, starts, steps, strict=True)):
+            stop = start + (self.frames - 1) * step + 1
+            if not self._keeps[index]:
+                clips[place] = self._decode(index, range(start, stop, step))
+                continue
+            if index not in self._kept:
+                self._kept[index] = self._decode(index, range(self.lengths[index]))
+            clips[place] = self._kept[index][:, start:stop:step]
+        return {"image": torch.from_numpy(clips)}
+
+    def _decode(self, index: int, numbers: range) -> np.ndarray:
+        store, name = self.listing.store, self.name(index)
+        assert store
+        try:
+            if files := self.listing.frames.get(name):
+                frames = [self.preparation.read(store.read(files[number])) for number in numbers]
+            else:
+                frames = [self.preparation.apply(frame) for frame in read_frames(store, name, numbers)]
+        except Unusable as error:
+            raise self.failure(index, error) from None
+        return np.stack(frames, axis=1)

@@ -1,0 +1,212 @@
+"""How loose files are laid out in a folder or an archive: splits, classes, clips and metadata."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from posthoc.data import annotations
+from posthoc.data.annotations import Annotations, Entry, is_style_json, member_json, style_entries
+from posthoc.data.config import SetConfig
+from posthoc.data.decoding import IMAGE_SUFFIXES
+from posthoc.data.limits import MAX_CAPTION_BYTES
+from posthoc.data.listing import Listing, natural
+from posthoc.data.shards import Shards
+from posthoc.data.stores import Folder, Store, inside_name, suffix_of
+from posthoc.data.types import Problem
+from posthoc.errors import PosthocError, suggestion
+
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".wmv"})
+MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
+SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
+_WRAPPERS = (*SPLITS, "images", "data", "videos")
+_EDM2_ITEM = re.compile(r"(^|/)\d{5}/img(-mean-std-)?\d{8}\.(png|npy)$")
+
+
+def choose_split(
+    names: Sequence[str], splits: Sequence[str | None], asked: str | None, origin: object
+) -> list[str]:
+    """The `names` whose entry in `splits` is the one asked for, or else in the training split, if any."""
+    known = {split for split in splits if split}
+    if asked and asked.lower() not in known:
+        raise PosthocError(f"{origin} has no split '{asked}'.{suggestion(asked, known)}")
+    wanted = {asked.lower()} if asked else known & {"train", "training"}
+    return [name for name, split in zip(names, splits, strict=True) if not wanted or split in wanted]
+
+
+def _base(name: str) -> str:
+    return name.rpartition("/")[2].lower()
+
+
+def _find_items(store: Store, options: SetConfig, clips: bool) -> Listing:
+    images = [name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES]
+    videos = [name for name in store.names if suffix_of(name) in VIDEO_SUFFIXES]
+    if isinstance(store, Shards) and options.image_column:
+        images = [name for name in images if name.endswith("." + options.image_column)]
+    listing = Listing(str(store.path), images, store, problems=list(store.problems))
+    if clips and not videos and all(suffix_of(name) == ".gif" for name in images):
+        images, videos = [], images
+    if videos and (clips or len(videos) >= len(images)):
+        listing.kind, listing.names = "clips", videos
+    elif clips:
+        listing.kind, listing.frames = "clips", _frame_folders(images)
+        listing.names = list(listing.frames)
+    elif not images:
+        listing.kind, listing.names = "latents", latent_names(store)
+    if images and videos:
+        left_out = f"{len(images):,} images" if listing.kind == "clips" else f"{len(videos):,} videos"
+        listing.notes.append(
+            f"{store.path} also has {left_out}, which are left out; data.frames chooses clips."
+        )
+    if not listing.names:
+        found = sorted({suffix_of(name) or name for name in store.names})
+        cause = f"it has only {', '.join(found[:8])} files" if found else "it is empty"
+        if store.problems:
+            cause = f"{store.problems[0].path} {store.problems[0].reason}"
+        raise PosthocError(f"{store.path} has no images or clips: {cause}.")
+    return listing
+
+
+def latent_names(store: Store) -> list[str]:
+    declared = any(_base(name) == "dataset.json" for name in store.names)
+    return [
+        name for name in store.names if suffix_of(name) == ".npy" and (declared or _EDM2_ITEM.search(name))
+    ]
+
+
+def _frame_folders(images: list[str]) -> dict[str, list[str]]:
+    folders: dict[str, list[str]] = {}
+    for name in sorted(images, key=natural):
+        folders.setdefault(name.rpartition("/")[0], []).append(name)
+    return folders
+
+
+def _top_folders(store: Store, names: Sequence[str]) -> list[str | None]:
+    """Each item's first folder, below any that merely wrap them all; None for an item in no folder."""
+    folders = [name.rpartition("/")[0] for name in names]
+    paths = {
+        folder: folder.split("/")[isinstance(store, Shards) :] if folder else [] for folder in set(folders)
+    }
+    depth = len(os.path.commonprefix(list(paths.values())))  # noqa: RUF071 - of lists of parts
+    if (
+        len(paths) == 1
+        and isinstance(store, Folder)
+        and depth
+        and folders[0].rpartition("/")[2] not in _WRAPPERS
+    ):
+        depth -= 1
+    tops = {folder: parts[depth] if len(parts) > depth else None for folder, parts in paths.items()}
+    return [tops[folder] for folder in folders]
+
+
+def _keep_split(listing: Listing, store: Store, asked: str | None) -> None:
+    tops = [top and top.lower() for top in _top_folders(store, listing.names)]
+    if asked and all(asked in name.split("/") for name in listing.names):
+        return
+    if asked or set(tops) <= set(SPLITS):
+        listing.names = choose_split(listing.names, tops, asked, store.path)
+
+
+def _classes_from_folders(listing: Listing, store: Store) -> None:
+    tops = _top_folders(store, listing.names)
+    if None not in tops:
+        listing.set_labels(tops)
+    elif any(tops):
+        stray = listing.where(listing.names[tops.index(None)])
+        listing.notes.append(
+            f"{stray} is in no subfolder, so subfolders are not taken as classes. "
+            "Move such files into a class, or set data.labels=false."
+        )
+
+
+def _style_entries_in(store: Store) -> list[Entry]:
+    """A lone JSON file at the top, if it is StyleDrop's and names images."""
+    candidates = [name for name in store.names if suffix_of(name) == ".json" and "/" not in name]
+    if len(candidates) == 1:
+        with suppress(PosthocError):
+            document = member_json(store, candidates[0], MAX_CAPTION_BYTES)
+            if is_style_json(document) and all(suffix_of(key) in IMAGE_SUFFIXES for key in document):
+                return list(style_entries(candidates[0], document))
+    return []
+
+
+def list_files(store: Store, options: SetConfig, clips: bool) -> Listing:
+    """The images, latents or clips of a store, with whatever labels and captions accompany them."""
+    listing = _find_items(store, options, clips)
+    if not isinstance(store, Shards):
+        _keep_split(listing, store, options.split)
+    folders = {"", *(name.rpartition("/")[0] for name in listing.names)}
+    said = Annotations(listing, store)
+    classes: list[str] = []
+    listing.prepared = all(map(_EDM2_ITEM.search, listing.names))
+    for name in store.names:
+        if _base(name) not in ("dataset.json", *annotations.TABLE_NAMES):
+            continue
+        if not any(f"{folder}/".startswith(name[: -len(_base(name))]) for folder in folders):
+            continue  # It describes another split.
+        if _base(name) == "dataset.json":
+            entries, classes = annotations.edm2_entries(store, name)
+            said.add(entries)
+            listing.prepared = True
+        else:
+            said.add(annotations.table_entries(store, name, options, listing.notes))
+    said.add(_style_entries_in(store))
+    said.add_sidecars(options, webdataset=isinstance(store, Shards))
+    said.apply(options, classes)
+    if options.labels and listing.labels is None and not listing.prepared:
+        _classes_from_folders(listing, store)
+    return listing
+
+
+def list_one_file(path: Path, options: SetConfig, clips: bool) -> Listing:
+    captions = [f"{path.stem}.txt"] if path.with_suffix(".txt").is_file() else []
+    return list_files(Folder(path.parent, [path.name, *captions]), options, clips)
+
+
+def list_from_table(path: Path, options: SetConfig, clips: bool) -> Listing:
+    """Only the files that a table or StyleDrop's JSON names."""
+    store = Folder(path.parent, [path.name])
+    if path.name.lower() == "dataset.json":
+        return list_files(Folder(path.parent), options, clips)
+    notes: list[str] = []
+    if path.suffix.lower() != ".json":
+        entries = list(annotations.table_entries(store, path.name, options, notes))
+    elif is_style_json(document := member_json(store, path.name)):
+        entries = list(style_entries(path.name, document))
+    else:
+        raise PosthocError(f'{path} should hold {{"image.jpg": ["object", "style"], ...}}.')
+    if not entries:
+        raise PosthocError(f"{path} names no files.")
+    store.names = Folder(path.parent, only={entry.name or "" for entry in entries}).names
+    listing = Listing(str(path), [], store, notes=notes)
+    said = Annotations(listing, store)
+    said.add(entries)
+    listing.names = sorted(said.mentioned)
+    if any(suffix_of(name) in VIDEO_SUFFIXES for name in listing.names):
+        listing.kind = "clips"
+    said.apply(options, [])
+    return listing
+
+
+def list_frame_zips(store: Store) -> Listing:
+    """LongVideoGAN's archives, each with a frame_paths.json of {clip path: [frame names]}."""
+    listing = Listing(str(store.path), [], store, kind="clips", prepared=True, problems=list(store.problems))
+    members = set(store.names)
+    for index in (name for name in store.names if _base(name) == "frame_paths.json"):
+        document, root = member_json(store, index), index.rpartition("/")[0]
+        if not isinstance(document, dict) or not all(
+            isinstance(frames, list) for frames in document.values()
+        ):
+            raise PosthocError(f"{store.where(index)} should hold {{clip path: [frame names]}}.")
+        for clip, written in document.items():
+            name = f"{root}/{clip}" if root else clip
+            frames = [inside_name(f"{clip or '.'}/{frame}", root) or "" for frame in written]
+            missing = [frame for frame, member in zip(written, frames, strict=True) if member not in members]
+            if missing or not frames:
+                reason = f"lacks its frame {missing[0]}" if missing else "has no frames"
+                listing.problems.append(Problem(store.where(name), reason))
+            else:
+                listing.frames[name] = frames
+    listing.names = sorted(listing.frames)
+    return listing

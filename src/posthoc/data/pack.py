@@ -1,0 +1,67 @@
+"""Write a data set as a zip in EDM2's layout."""
+
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from posthoc.data.annotations import PACK_FORMAT, PACK_VERSION
+from posthoc.data.decoding import from_channels_first
+from posthoc.data.parallel import chunks, in_order, with_progress
+from posthoc.data.types import Dataset
+from posthoc.errors import PosthocError, warn
+from posthoc.storage.atomic import atomic_path
+
+__all__ = ["pack"]
+
+_CHUNK = 16
+
+
+def _stem(index: int) -> str:
+    return f"{index // 1000:05d}/img{index:08d}"
+
+
+def _members(dataset: Dataset, indices: range) -> tuple[dict[str, bytes], list[Any]]:
+    batch = dataset.load(indices)
+    members = {}
+    for place, index in enumerate(indices):
+        file = io.BytesIO()
+        from_channels_first(batch["image"][place].numpy()).save(file, "PNG", compress_level=0)
+        members[f"{_stem(index)}.png"] = file.getvalue()
+        if "caption" in batch and batch["caption"][place]:
+            members[f"{_stem(index)}.txt"] = batch["caption"][place].encode(errors="replace")
+    return members, batch["label"].tolist() if "label" in batch else []
+
+
+def _add(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
+    # A ZipInfo's date is fixed, so the same images give the same archive.
+    member = zipfile.ZipInfo(name)
+    member.external_attr = 0o644 << 16
+    archive.writestr(member, content)
+
+
+def pack(dataset: Dataset, out: str | os.PathLike[str], workers: int | None = None) -> None:
+    """Uncompressed PNGs and `dataset.json`, plus class names and captions, which EDM2 passes over."""
+    spec = dataset.spec
+    if spec.kind != "pixels" or spec.frames:
+        raise PosthocError(
+            f"only images can be packed, and this data holds {'clips' if spec.frames else spec.kind}."
+        )
+    if spec.height != spec.width or spec.height.bit_count() != 1:
+        warn(f"EDM2's own code needs a square power of two, and these are {spec.height}x{spec.width}.")
+    parts = chunks(len(dataset), _CHUNK)
+    workers = 0 if dataset.loading == "processes" else workers
+    labels: list[Any] = []
+    with atomic_path(Path(out)) as partial, zipfile.ZipFile(partial, "w") as archive:
+        packed = in_order(lambda part: _members(dataset, part), parts, workers)
+        for members, part_labels in with_progress(packed, len(parts), "Packing"):
+            labels += part_labels
+            for name, content in members.items():
+                _add(archive, name, content)
+        document = {
+            "labels": [[f"{_stem(index)}.png", label] for index, label in enumerate(labels)] or None,
+            "posthoc": {"format": PACK_FORMAT, "version": PACK_VERSION, "classes": spec.classes},
+        }
+        _add(archive, "dataset.json", json.dumps(document).encode())

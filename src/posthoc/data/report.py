@@ -1,0 +1,101 @@
+"""What `posthoc data check` finds."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from posthoc.data.config import DataConfig
+from posthoc.data.decoding import Trait
+from posthoc.data.inventory import Inventory, choose_shape, take_inventory
+from posthoc.data.types import DataSpec
+from posthoc.seeding import Noise
+
+__all__ = ["check"]
+
+_ON_SHEET = 64
+_SHEET_CLIPS = 8
+
+
+def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
+    """Read all of `config.path`. Returns the report, and uint8 (N, C, H, W) samples as a model gets them."""
+    inventory = take_inventory(config.named_sets()["main"], config, thorough=True)
+    listing, facts = inventory.listing, inventory.facts
+    labels = (
+        listing.labels[inventory.usable].tolist() if inventory.classes and listing.labels is not None else []
+    )
+    per_class = Counter(labels)
+    sizes = Counter(zip(facts["height"].tolist(), facts["width"].tolist(), strict=True))
+    report = {
+        "format": "posthoc-data-check",
+        "version": 1,
+        "path": listing.origin,
+        "kind": listing.kind,
+        "images": len(inventory.usable),
+        "classes": list(inventory.classes),
+        "class_counts": [per_class[number] for number in range(len(inventory.classes))],
+        "captions": sum(map(bool, inventory.captions() or ())) if len(facts) else 0,
+        "sizes": [{"height": h, "width": w, "count": count} for (h, w), count in sizes.most_common()],
+        "output": None,
+        "conversions": {},
+        "duplicates": _duplicates(inventory),
+        "problems": [asdict(problem) for problem in inventory.problems],
+        "notes": list(listing.notes),
+    }
+    if not len(facts):
+        return report, None
+    shape, note = choose_shape([inventory], config)
+    report["output"] = shape.model_dump(include={"channels", "height", "width", "frames"})
+    report["conversions"] = _conversions(inventory, shape)
+    report["notes"] = [*listing.notes, *([note] if note else [])]
+    return report, _samples(inventory, shape)
+
+
+def _duplicates(inventory: Inventory) -> list[list[str]]:
+    """Groups of items with the same bytes."""
+    _, groups, counts = np.unique(inventory.facts["hash"], return_inverse=True, return_counts=True)
+    listing = inventory.listing
+    found: dict[int, list[str]] = {}
+    for place in np.flatnonzero(counts[groups] > 1):
+        found.setdefault(groups[place], []).append(listing.where(listing.names[inventory.usable[place]]))
+    return list(found.values())
+
+
+def _conversions(inventory: Inventory, shape: DataSpec) -> dict[str, int]:
+    if shape.kind != "pixels":
+        return {}
+    facts, options = inventory.facts, inventory.options
+    heights, widths = facts["height"].astype(np.int64), facts["width"].astype(np.int64)
+    has = {trait: facts["traits"] & trait > 0 for trait in Trait}
+    background = "#{:02x}{:02x}{:02x}".format(*options.background)
+    if any(step.composite or step.blob for step in options.transforms):
+        background = "the transforms' background"
+    fitted = {"crop": "cropped at the centre", "pad": "padded", "stretch": "stretched"}[options.fit]
+    changed = {
+        "turned upright": has[Trait.ROTATED],
+        "scaled to 8 bits": has[Trait.DEEP],
+        f"transparency composited on {background}": has[Trait.TRANSPARENT] & (shape.channels != 4),
+        "CMYK to RGB": has[Trait.CMYK],
+        "palette to RGB": has[Trait.PALETTE],
+        "grey to colour": has[Trait.GREY] & (shape.channels > 1),
+        "colour to grey": ~has[Trait.GREY] & (shape.channels == 1),
+        fitted: heights * shape.width != widths * shape.height,
+        "shrunk": (heights > shape.height) & (widths > shape.width),
+        "enlarged": (heights < shape.height) | (widths < shape.width),
+    }
+    return {change: int(items.sum()) for change, items in changed.items() if items.any()}
+
+
+def _samples(inventory: Inventory, shape: DataSpec) -> Tensor | None:
+    dataset = inventory.dataset(shape, inventory.classes, memory=0)
+    if shape.kind != "pixels":
+        return None
+    count = min(len(dataset), _SHEET_CLIPS if shape.frames else _ON_SHEET)
+    chosen = np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist()
+    images = dataset.load(chosen, Noise.of(chosen, "sheet"))["image"]
+    if shape.frames:
+        shown = np.linspace(0, shape.frames - 1, min(shape.frames, 8)).round().astype(int).tolist()
+        return images[:, :, shown].transpose(1, 2).flatten(0, 1)
+    return images

@@ -1,0 +1,132 @@
+"""Tar archives, and several archives read as one."""
+
+import gzip
+import tarfile
+import zlib
+from pathlib import Path
+
+from posthoc.data.limits import MAX_IMAGE_BYTES, MAX_INFLATION
+from posthoc.data.stores import (
+    Store,
+    Unusable,
+    check_member_count,
+    check_size,
+    file_stamp,
+    inside_name,
+    is_junk,
+)
+from posthoc.data.types import Problem
+from posthoc.data.views import digest
+from posthoc.errors import PosthocError
+from posthoc.storage.atomic import atomic_path, remove
+from posthoc.storage.cache import cache_folder
+
+TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
+
+
+def cached_copy(path: Path, kind: str) -> Path:
+    """Where a seekable form of this very file belongs. Copies of its earlier contents are deleted."""
+    folder, place = cache_folder(kind), digest(str(path.resolve()))
+    copy = folder / f"{place}-{digest(file_stamp(path))}"
+    for earlier in set(folder.glob(f"{place}-*")) - {copy}:
+        remove(earlier)
+    return copy
+
+
+def _seekable(path: Path) -> Path:
+    with path.open("rb") as file:
+        if file.read(2) != b"\x1f\x8b":
+            return path
+    if not (copy := cached_copy(path, "tar-1")).is_file():
+        limit = max(2**30, MAX_INFLATION * path.stat().st_size)
+        with atomic_path(copy) as partial, gzip.open(path) as source, partial.open("wb") as target:
+            try:
+                while piece := source.read(2**24):
+                    if target.tell() > limit:
+                        raise PosthocError(f"{path} unpacks to more than the limit of {limit:,} bytes.")
+                    target.write(piece)
+            except gzip.BadGzipFile as error:
+                raise EOFError(error) from None
+    return copy
+
+
+class Tar(Store):
+    """Indexed once, so that a member is one seek away and shards need no shuffle buffer."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.problems = path, []
+        self._stamp = file_stamp(path)
+        self._places: dict[str, tuple[int, int]] = {}
+        try:
+            self._file = _seekable(path)
+            self._index()
+        except (tarfile.TarError, EOFError, zlib.error, ValueError, OverflowError, MemoryError) as error:
+            if isinstance(error, PosthocError):
+                raise
+            self.problems.append(Problem(str(path), f"is truncated or damaged ({error})"))
+        self.names = sorted(self._places)
+
+    def _index(self) -> None:
+        with self._file.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
+            for count, member in enumerate(archive, 1):
+                check_member_count(count, self.path)
+                if member.size < 0:
+                    raise EOFError("a member has a negative size")
+                if (name := inside_name(member.name)) is None:
+                    self.problems.append(Problem(self.where(member.name), "points outside the data set"))
+                elif member.isdir() or any(map(is_junk, name.split("/"))):
+                    continue
+                elif member.islnk() and (original := self._places.get(inside_name(member.linkname) or "")):
+                    self._places[name] = original
+                elif member.isfile() and not member.issparse():
+                    self._places[name] = (member.offset_data, member.size)
+                else:
+                    self.problems.append(Problem(self.where(name), "is a link or a device, not a file"))
+            # tarfile takes a cut or a broken header for the end of the archive.
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise EOFError("it has no end marker")
+
+    def read(self, name: str, limit: int = MAX_IMAGE_BYTES) -> bytes:
+        offset, size = self._places[name]
+        check_size(size, limit)
+        try:
+            with self._file.open("rb") as file:
+                file.seek(offset)
+                data = file.read(size)
+        except OSError as error:
+            raise Unusable(f"cannot be read: {error.strerror}") from None
+        if len(data) < size:
+            raise Unusable("is truncated")
+        return data
+
+    def stamp(self, name: str) -> str:
+        return self._stamp
+
+
+class Shards(Store):
+    """Archives as one store, whose names are `number/member`."""
+
+    def __init__(self, path: Path, parts: list[Store]) -> None:
+        self.path, self._parts = path, parts
+        self.names = [f"{number}/{name}" for number, part in enumerate(parts) for name in part.names]
+        self.problems = [problem for part in parts for problem in part.problems]
+
+    def _locate(self, name: str) -> tuple[Store, str]:
+        number, _, member = name.partition("/")
+        return self._parts[int(number)], member
+
+    def read(self, name: str, limit: int = MAX_IMAGE_BYTES) -> bytes:
+        part, member = self._locate(name)
+        return part.read(member, limit)
+
+    def stamp(self, name: str) -> str:
+        part, member = self._locate(name)
+        return f"{part.path.name}:{part.stamp(member)}"
+
+    def where(self, name: str) -> str:
+        number = name.partition("/")[0]
+        if not number.isdecimal() or int(number) >= len(self._parts):
+            return super().where(name)
+        part, member = self._locate(name)
+        return part.where(member)

@@ -1,0 +1,108 @@
+"""Frames from video files, through PyAV."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from posthoc.data.decoding import Trait, check_pixels
+from posthoc.data.stores import Store, Unusable
+from posthoc.errors import PosthocError, require
+
+# FFmpeg would also follow playlists, which can name any file or address.
+_OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegvideo,mpegts,ogg,asf,gif"}
+_DECODED_IN_QUICK_CHECK = 2**24
+
+
+@contextmanager
+def _opened(store: Store, name: str) -> Iterator[tuple[Any, Any]]:
+    av = require("av", "video", "Reading video files")
+    with store.open(name) as file:
+        if not file.read(1):
+            raise Unusable("is empty")
+        file.seek(0)
+        try:
+            with av.open(file, "r", container_options=_OPTIONS, metadata_errors="ignore") as container:
+                stream = container.streams.best("video")
+                if stream is None or stream.codec_context is None:
+                    raise Unusable("has no video stream that can be decoded")
+                check_pixels(stream.width, stream.height)
+                stream.codec_context.thread_count = 1
+                yield container, stream
+        except PosthocError:
+            raise
+        except (av.FFmpegError, OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise Unusable(f"is truncated, damaged or not a video ({cause})") from None
+
+
+def _timestamps(container: Any, stream: Any) -> list[int | None]:
+    """Each frame's time, from the packets alone, in the order stored."""
+    packets = [(p.pts, p.is_discard, p.is_corrupt) for p in container.demux(stream) if p.size]
+    times = [time for time, discarded, _ in packets if not discarded]
+    if not times:
+        raise Unusable("has no frames")
+    # An AVI also counts the frames that it dropped, and Matroska states only a duration.
+    cut = "mov" in container.format.name and len(packets) < stream.frames and len(times) == len(packets)
+    if "matroska" in container.format.name and container.duration and len(container.streams) == 1:
+        last = float(max(time or 0 for time in times) * stream.time_base)
+        cut = last + 3 * max(last / len(times), 0.04) < 0.9 * container.duration / 1e6 and len(times) > 1
+    if cut or any(corrupt for _, _, corrupt in packets):
+        raise Unusable(f"is truncated or damaged: only {len(times)} frames are there")
+    return times
+
+
+def _upright(frame: Any) -> Image.Image:
+    pixels = frame.to_ndarray(format="rgb24")
+    return Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
+
+
+def describe_video(store: Store, name: str, thorough: bool) -> tuple[int, int, int, int, int]:
+    """Hash, upright height and width, frames and traits. Large files are decoded only if `thorough`."""
+    with _opened(store, name) as (container, stream):
+        count = len(_timestamps(container, stream))
+    with _opened(store, name) as (container, stream):
+        frames = container.decode(stream)
+        if (first := next(frames, None)) is None:
+            raise Unusable("has no frames")
+        width, height = _upright(first).size
+        traits = Trait.ROTATED if round(first.rotation / 90) else 0
+        if thorough or count * height * width <= _DECODED_IN_QUICK_CHECK:
+            count = 1 + sum(1 for _ in frames)
+    with store.open(name) as file:
+        content = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+    return int(content, 16), height, width, count, traits
+
+
+@lru_cache(maxsize=1024)
+def _frame_times(store: Store, name: str) -> np.ndarray | None:
+    with _opened(store, name) as (container, stream):
+        times = _timestamps(container, stream)
+    return None if None in times else np.sort(np.array(times))
+
+
+def read_frames(store: Store, name: str, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    """The frames with these rising numbers, decoded from the key frame before the first."""
+    done = 0
+    if numbers[0] > 0 and (times := _frame_times(store, name)) is not None and numbers[-1] < len(times):
+        with _opened(store, name) as (container, stream):
+            container.seek(int(times[numbers[0]]), stream=stream)
+            for frame in container.decode(stream):
+                if frame.pts is None or frame.pts > times[numbers[done]]:
+                    break  # This format cannot seek exactly; count from the start instead.
+                if frame.pts == times[numbers[done]]:
+                    yield _upright(frame)
+                    if (done := done + 1) == len(numbers):
+                        return
+    with _opened(store, name) as (container, stream):
+        for number, frame in enumerate(container.decode(stream)):
+            if number == numbers[done]:
+                yield _upright(frame)
+                if (done := done + 1) == len(numbers):
+                    return
+    raise Unusable(f"ends before frame {numbers[done]}")
