@@ -8,14 +8,16 @@ from posthoc.errors import PosthocError, PosthocWarning
 if TYPE_CHECKING:
     from posthoc.ema.averager import Averager
     from posthoc.ema.reconstruction import reconstruct
+    from posthoc.search.function import sweep
 
 __version__ = "0.1.0"
-__all__ = ["Averager", "PosthocError", "PosthocWarning", "reconstruct"]
+__all__ = ["Averager", "PosthocError", "PosthocWarning", "reconstruct", "sweep"]
 
 # Names load on first use, so `posthoc --help` does without torch and `Averager` without the trainer.
 _HOMES = {
     "Averager": "posthoc.ema.averager",
     "reconstruct": "posthoc.ema.reconstruction",
+    "sweep": "posthoc.search.function",
 }
 
 
