@@ -1,1 +1,1 @@
-"""Features and scores."""
+"""Features of images, and scores of one set of them against another."""

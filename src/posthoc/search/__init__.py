@@ -1,1 +1,1 @@
-"""The sweep and its report."""
+"""The search over EMA length, stopping point and guidance, and its report."""

@@ -1,0 +1,162 @@
+"""What turns samples into feature vectors, and the two kinds that need no download."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+import xxhash
+from torch import Tensor
+
+from posthoc.data.types import DataSpec
+from posthoc.errors import PosthocError
+from posthoc.seeding import Noise
+
+
+class Extractor(ABC):
+    """Features for samples that are compared with a reference set of shape `spec`."""
+
+    name: str
+    takes: ClassVar[tuple[str, ...]] = ("images",)
+    """Which of "images" and "clips" it can read."""
+    distance_name = "Frechet distance"
+    batch = 256
+
+    def __init__(self, spec: DataSpec, size: int | None, weights: str | None, device: torch.device) -> None:
+        self.spec, self.size, self.weights, self.device = spec, size, weights, device
+
+    @abstractmethod
+    def extract(self, samples: Tensor) -> Tensor:
+        """(N, features) from uint8 samples on `device`, in the reference's channels."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """Plain values for all else that the features depend on, such as `resize` and `weights_hash`."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """Statistics can be compared only if their records are equal."""
+        spec = self.spec
+        shape = [spec.channels, *([spec.frames] if spec.frames else []), spec.height, spec.width]
+        return {"name": self.name, "image_shape": shape, **self.describe()}
+
+    @property
+    def title(self) -> str:
+        """What the Frechet distance in these features may be called."""
+        return f"{self.distance_name} ({self.name})"
+
+    def __call__(self, samples: Tensor) -> Tensor:
+        """float32 (N, features) on the CPU."""
+        with torch.no_grad(), _full_precision(self.device):
+            parts = [
+                self.extract(with_channels(part.to(self.device), self.spec.channels)).float().cpu()
+                for part in samples.split(self.batch)
+            ]
+        return torch.cat(parts)
+
+    def _refuse_weights(self) -> None:
+        if self.weights is not None:
+            raise PosthocError(f"'{self.name}' features have no weights, but '{self.weights}' was given.")
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """Scores must not depend on whether training switched on autocast or TF32."""
+    backends = (torch.backends.cuda.matmul, torch.backends.cudnn) if device.type == "cuda" else ()
+    before = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = False
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for backend, allowed in zip(backends, before, strict=True):
+            backend.allow_tf32 = allowed
+
+
+def with_channels(samples: Tensor, channels: int) -> Tensor:
+    """uint8 grey as colour, or colour as grey (ITU-R 601). Alpha is dropped, or added as opaque."""
+    if samples.shape[1] == channels:
+        return samples
+    colour = samples[:, :3] if samples.shape[1] >= 3 else samples[:, :1].repeat_interleave(3, 1)
+    if channels == 1:
+        red, green, blue = colour.float().split(1, 1)
+        return (0.299 * red + 0.587 * green + 0.114 * blue).round().byte()
+    return colour if channels == 3 else torch.cat([colour, torch.full_like(colour[:, :1], 255)], 1)
+
+
+def weights_hash(tensors: Mapping[str, Tensor]) -> str:
+    """Of the values alone, since libraries rename tensors between releases."""
+    parts = (
+        tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() for tensor in tensors.values()
+    )
+    return xxhash.xxh3_64_hexdigest(
+        "".join(sorted(xxhash.xxh3_64_hexdigest(part.data) for part in parts)).encode()
+    )
+
+
+def _fit_within(spec: DataSpec, edge: int) -> tuple[int, int]:
+    scale = edge / max(spec.height, spec.width)
+    return max(1, round(spec.height * scale)), max(1, round(spec.width * scale))
+
+
+class Pixels(Extractor):
+    """The values themselves, in [0, 1]. Large samples shrink until their covariance is affordable."""
+
+    name = "pixels"
+    takes = ("images", "clips")
+    MOST_FEATURES = 4096
+
+    def __init__(self, spec: DataSpec, size: int | None, weights: str | None, device: torch.device) -> None:
+        super().__init__(spec, size, weights, device)
+        self._refuse_weights()
+        depth, edge = spec.channels * (spec.frames or 1), size or max(spec.height, spec.width)
+        while size is None and edge > 1 and depth * math.prod(_fit_within(spec, edge)) > self.MOST_FEATURES:
+            edge //= 2
+        self.shape = _fit_within(spec, edge)
+        if (count := depth * math.prod(self.shape)) > 4 * self.MOST_FEATURES:
+            raise PosthocError(f"pixels at {edge} px are {count:,} features, too many for a covariance.")
+
+    def describe(self) -> dict[str, Any]:
+        unchanged = self.shape == (self.spec.height, self.spec.width)
+        return {"size": max(self.shape), "resize": "none" if unchanged else "area"}
+
+    def extract(self, samples: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(samples.flatten(1, -3) / 255, self.shape).flatten(1)
+
+
+class RandomConv(Extractor):
+    """Edges, textures and layout as a fixed, untrained convolutional network sees them."""
+
+    name = "random-conv"
+    WIDTHS = (32, 64, 128, 128)
+
+    def __init__(self, spec: DataSpec, size: int | None, weights: str | None, device: torch.device) -> None:
+        super().__init__(spec, size, weights, device)
+        self._refuse_weights()
+        self.shape = _fit_within(spec, size or min(max(spec.height, spec.width), 128))
+        # `Noise` gives the same filters under every release of torch, so stored statistics stay valid.
+        noise = Noise.of([0], "random-conv", device=device)
+        self.filters = []
+        for layer, (inputs, outputs) in enumerate(
+            zip((spec.channels, *self.WIDTHS), self.WIDTHS, strict=False)
+        ):
+            weight = noise.normal(layer, outputs, inputs, 3, 3)[0]
+            self.filters.append(weight * math.sqrt(2 / (9 * inputs)))
+
+    def describe(self) -> dict[str, Any]:
+        return {"size": max(self.shape), "resize": "area", "weights_hash": "seeded-1"}
+
+    def extract(self, samples: Tensor) -> Tensor:
+        x = F.adaptive_avg_pool2d(samples / 127.5 - 1, self.shape).contiguous(
+            memory_format=torch.channels_last
+        )
+        pooled = []
+        for layer, weight in enumerate(self.filters):
+            x = F.conv2d(x, weight, stride=2 if layer else 1, padding=1).relu_()
+            pooled.append(x.mean((2, 3)))
+        # The quadrants of a few channels keep the layout, which means over the image lose.
+        return torch.cat([*pooled, F.adaptive_avg_pool2d(x[:, :40], 2).flatten(1)], 1)

@@ -1,0 +1,79 @@
+"""The table of feature extractors, and running one over numbered samples on all ranks."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.data.types import DataSpec
+from posthoc.errors import PosthocError, suggestion
+from posthoc.metrics.extractor import Extractor, Pixels, RandomConv
+from posthoc.metrics.pairwise import share_of
+from posthoc.metrics.pretrained import Dinov2, Dinov2Small, Inception
+
+EXTRACTORS: dict[str, type[Extractor]] = {
+    kind.name: kind for kind in (Pixels, RandomConv, Dinov2, Dinov2Small, Inception)
+}
+Advance = Callable[[int], None]
+"""Told how many more samples are done."""
+
+
+def default_features(spec: DataSpec) -> str:
+    """What `auto` means. It never needs a download."""
+    small = spec.channels * spec.height * spec.width <= 1024
+    return "pixels" if small or spec.frames else "random-conv"
+
+
+def check_features(name: str) -> str:
+    if name != "auto" and name not in EXTRACTORS:
+        raise PosthocError(f"there are no features called '{name}'.{suggestion(name, ['auto', *EXTRACTORS])}")
+    return name
+
+
+@dataclass(frozen=True)
+class FeatureChoice:
+    name: str = "auto"
+    size: int | None = None
+    weights: str | None = None
+    device: torch.device | str = "cpu"
+
+    def extractor(self, spec: DataSpec) -> Extractor:
+        """`spec` is the shape of the reference set."""
+        if spec.kind != "pixels":
+            raise PosthocError(f"samples are scored against real pictures, and this data holds {spec.kind}.")
+        kind = EXTRACTORS[default_features(spec) if check_features(self.name) == "auto" else self.name]
+        if (given := "clips" if spec.frames else "images") not in kind.takes:
+            able = ", ".join(other.name for other in EXTRACTORS.values() if given in other.takes)
+            raise PosthocError(f"'{kind.name}' features cannot read {given}. These can: {able}.")
+        return kind(spec, self.size, self.weights, torch.device(self.device))
+
+
+def spec_of(shape: Sequence[int]) -> DataSpec:
+    """From one sample's (C, H, W) or (C, T, H, W)."""
+    channels, *frames, height, width = shape
+    return DataSpec(channels=channels, height=height, width=width, frames=frames[0] if frames else None)
+
+
+def spread(
+    items: Sequence[int], work: Callable[[Sequence[int]], Tensor], batch: int, advance: Advance | None = None
+) -> Tensor:
+    """One row of `work` for each item, in order, on every rank. Each rank does an equal part.
+
+    All ranks call `work` equally often, as sharded networks need: one that has run out repeats an item.
+    """
+    world, share = distributed.world_size(), share_of(len(items))
+    mine = items[share.start : share.stop]
+
+    def own_rows() -> Tensor:
+        rows = []
+        for start in range(0, math.ceil(len(items) / world), batch):
+            part = mine[start : start + batch]
+            rows.append(work(part or items[:1])[: len(part)])
+            if advance:
+                advance(len(part) * world)
+        return torch.cat(rows)
+
+    return distributed.gather(distributed.together(own_rows))
