@@ -1,0 +1,181 @@
+"""Profiles: how an average weights the training time before it."""
+
+import math
+from dataclasses import asdict, dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from posthoc.errors import PosthocError
+
+__all__ = ["ExponentialProfile", "InstantProfile", "PowerProfile", "Profile", "UniformProfile"]
+
+MAX_STD = 12**-0.5
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def format_number(value: float, decimals: int = 0) -> str:
+    """At least `decimals` places, and more only where those would lose the value."""
+    whole, _, fraction = np.format_float_positional(float(f"{value:.12g}"), trim="-").partition(".")
+    return f"{whole}.{fraction.ljust(decimals, '0')}".rstrip(".")
+
+
+@dataclass(frozen=True)
+class PowerProfile:
+    """Weights the model at time t by t**exponent (Karras et al. 2024)."""
+
+    exponent: float
+
+    def __post_init__(self) -> None:
+        if not -0.5 < self.exponent < math.inf:
+            raise PosthocError(f"a power profile's exponent must be above -0.5, not {self.exponent}.")
+
+    @classmethod
+    def from_std(cls, std: float) -> "PowerProfile":
+        """The profile whose standard deviation is `std` times the length of the run."""
+        if not _is_positive(std) or not 1e-9 <= std < MAX_STD:
+            raise PosthocError(
+                f"std {std} is out of range: it must be above 0 and below 1/sqrt(12) = {MAX_STD:.4f}."
+            )
+        u = float(std) ** -2
+        return cls(float(np.roots([1, 7, 16 - u, 12 - u]).real.max()))
+
+    @property
+    def std(self) -> float:
+        g = self.exponent
+        return float(f"{math.sqrt((g + 1) / (g + 3)) / (g + 2):.12g}")
+
+    @property
+    def tag(self) -> str:
+        return format_number(self.std, 3)
+
+    def __str__(self) -> str:
+        return f"std {format_number(round(self.std, 6), 3)}"
+
+    def blend(self, now: int, elapsed: int) -> float:
+        """The share of the average that the last `elapsed` samples take."""
+        if elapsed >= now:
+            return 1.0
+        # expm1 and log1p keep their digits late in a run, when elapsed / now is about 1e-7.
+        return -math.expm1((self.exponent + 1) * math.log1p(-elapsed / now))
+
+    def tail(self, times: np.ndarray, end: float) -> np.ndarray:
+        """The share of the average at `end` that lies after each of `times`."""
+        return 1 - np.minimum(times / end, 1) ** (self.exponent + 1)
+
+
+@dataclass(frozen=True)
+class ExponentialProfile:
+    """The classic EMA. With `warmup`, the half-life is at most that share of the time so far."""
+
+    half_life: float
+    warmup: float | None = None
+
+    def __post_init__(self) -> None:
+        if not _is_positive(self.half_life):
+            raise PosthocError(f"a half-life must be a number above 0, not {self.half_life!r}.")
+        if self.warmup is not None and not (_is_positive(self.warmup) and self.warmup <= 1):
+            raise PosthocError(f"warmup must be above 0 and at most 1, not {self.warmup!r}. EDM2 uses 0.09.")
+
+    @classmethod
+    def from_decay(cls, decay: float, batch: float = 1, warmup: float | None = None) -> "ExponentialProfile":
+        """The profile that keeps `decay` of the average at each step of `batch` samples."""
+        if not _is_positive(decay) or decay >= 1:
+            raise PosthocError(f"decay {decay} is out of range: it must be above 0 and below 1.")
+        return cls(batch * math.log(0.5) / math.log(decay), warmup)
+
+    @property
+    def warm_until(self) -> float:
+        return self.half_life / self.warmup if self.warmup else 0.0
+
+    @property
+    def tag(self) -> str:
+        return f"halflife{format_number(self.half_life)}"
+
+    def __str__(self) -> str:
+        return f"half-life {format_number(float(f'{self.half_life:.6g}'))}"
+
+    def blend(self, now: int, elapsed: int) -> float:
+        return float(self.tail(np.array(float(now - elapsed)), now))
+
+    def tail(self, times: np.ndarray, end: float) -> np.ndarray:
+        times, turn = np.minimum(times, end), min(self.warm_until, end)
+        halvings = (end - np.maximum(times, turn)) / self.half_life
+        if self.warmup:
+            with np.errstate(divide="ignore"):
+                halvings = halvings - np.log(np.minimum(times, turn) / turn) / self.warmup
+        return -np.expm1(math.log(0.5) * halvings)
+
+
+@dataclass(frozen=True)
+class UniformProfile:
+    """Weights the last `window` of the run evenly, or all of a shorter run."""
+
+    window: float
+
+    def __post_init__(self) -> None:
+        if not _is_positive(self.window):
+            raise PosthocError(f"a window must be a number above 0, not {self.window!r}.")
+
+    @property
+    def tag(self) -> str:
+        return f"window{format_number(self.window)}"
+
+    def __str__(self) -> str:
+        return f"window {format_number(self.window)}"
+
+    def tail(self, times: np.ndarray, end: float) -> np.ndarray:
+        return np.clip((end - times) / min(self.window, end), 0, 1)
+
+
+@dataclass(frozen=True)
+class InstantProfile:
+    """The plain weights."""
+
+    tag = "plain"
+
+    def __str__(self) -> str:
+        return "plain"
+
+    def tail(self, times: np.ndarray, end: float) -> np.ndarray:
+        return (times < end).astype(float)
+
+
+Profile = PowerProfile | ExponentialProfile | UniformProfile | InstantProfile
+PLAIN = InstantProfile()
+_KINDS: dict[str, Any] = {
+    "power": PowerProfile,
+    "exponential": ExponentialProfile,
+    "uniform": UniformProfile,
+    "instant": InstantProfile,
+}
+
+
+def as_profile(length: float | Profile | None) -> Profile:
+    """A number is a power profile's std, and None is the plain weights."""
+    if length is None:
+        return PLAIN
+    return length if isinstance(length, Profile) else PowerProfile.from_std(length)
+
+
+def to_record(profile: Profile) -> dict[str, Any]:
+    kind = next(name for name, cls in _KINDS.items() if isinstance(profile, cls))
+    readable = {"std": profile.std} if isinstance(profile, PowerProfile) else {}
+    return {"kind": kind, **asdict(profile), **readable}
+
+
+def from_record(record: dict[str, Any]) -> Profile:
+    return _KINDS[record["kind"]](**{key: record[key] for key in record if key not in ("kind", "std")})
+
+
+def same(first: Profile, second: Profile) -> bool:
+    """Equal but for the last digits, in which two machines' roots and logarithms may differ."""
+    if isinstance(first, ExponentialProfile) and isinstance(second, ExponentialProfile):
+        return math.isclose(first.half_life, second.half_life) and first.warmup == second.warmup
+    if isinstance(first, PowerProfile) and isinstance(second, PowerProfile):
+        return math.isclose(first.exponent, second.exponent)
+    return first == second

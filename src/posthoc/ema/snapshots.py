@@ -1,0 +1,125 @@
+"""The one type that every stored average or checkpoint becomes, and our own file format."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from posthoc.ema.profiles import Profile, from_record
+from posthoc.errors import PosthocError
+from posthoc.storage.layout import DamagedFile, Entry, TensorFile, reading
+from posthoc.storage.safetensors_file import open_safetensors
+from posthoc.storage.text import check_format
+
+SNAPSHOT_FORMAT, RESULT_FORMAT, VERSION = "posthoc-snapshot", "posthoc-reconstruction", 1
+DEFAULT_PREFIX = "snapshot"
+_NAME = re.compile(r"(.+)-(\d{12,})-[^-]+\.safetensors")
+_AVERAGEABLE = ("float16", "bfloat16", "float32", "float64", "complex64")
+
+
+@dataclass(eq=False)
+class Snapshot:
+    """A time, a profile and named tensors that stay on disk until they are needed."""
+
+    path: Path  # a file, or a model's folder
+    kind: str  # posthoc, edm2, ema-pytorch or checkpoint
+    prefix: str
+    time: int
+    profile: Profile
+    entries: dict[str, Entry]
+    copied: frozenset[str] = frozenset()  # floating-point tensors that were not averaged
+    aliases: dict[str, str] = field(default_factory=dict)  # further names of tied tensors
+    checksum: str | None = None
+    run: str | None = None
+    steps: int | None = None
+    files: list[tuple[str, TensorFile]] = field(default_factory=list)  # each with its tensors' name prefix
+
+    @property
+    def unit(self) -> str:
+        return "samples" if self.kind in ("posthoc", "edm2") else "steps"
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
+    def is_averaged(self, name: str) -> bool:
+        return self.entries[name].dtype in _AVERAGEABLE and name not in self.copied
+
+
+def check_prefix(prefix: str) -> str:
+    if not prefix or prefix.startswith(".") or re.search(r"[/\\\0]", prefix):
+        raise PosthocError(f"{prefix!r} cannot start a file name. Use letters, digits, '-' and '_'.")
+    return prefix
+
+
+def snapshot_name(prefix: str, time: int, tag: str) -> str:
+    return f"{prefix}-{time:012d}-{tag}.safetensors"
+
+
+def parse_snapshot_name(name: str) -> tuple[str, int] | None:
+    match = _NAME.fullmatch(name)
+    return (match[1], int(match[2])) if match else None
+
+
+def record_of(file: TensorFile) -> dict[str, Any] | None:
+    """What posthoc noted in a file that it wrote."""
+    with reading(file.path):
+        record = file.metadata.get("posthoc")
+        record = json.loads(record) if isinstance(record, str) else record
+    ours = isinstance(record, dict) and record.get("format") in (SNAPSHOT_FORMAT, RESULT_FORMAT)
+    return record if ours else None
+
+
+def own_snapshot(file: TensorFile) -> Snapshot:
+    record: Any = record_of(file)
+    check_format(record, SNAPSHOT_FORMAT, VERSION, file.path)
+    try:
+        snapshot = Snapshot(
+            path=file.path,
+            kind="posthoc",
+            prefix=str(record["prefix"]),
+            time=int(record["samples"]),
+            profile=from_record(record["profile"]),
+            entries=file.entries,
+            copied=frozenset(record["copied"]),
+            aliases=dict(record["aliases"]),
+            checksum=str(record["checksum"]),
+            run=str(record["run"]),
+            steps=int(record["steps"]),
+        )
+        if missing := set(snapshot.aliases.values()) - set(file.entries):
+            raise KeyError(missing.pop())
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise DamagedFile(file.path, f"its metadata is damaged ({error})") from error
+    return snapshot
+
+
+def snapshot_time(path: str | os.PathLike[str]) -> int:
+    """The samples seen when one of our snapshots was taken. A damaged file still has its name."""
+    try:
+        return own_snapshot(open_safetensors(Path(path))).time
+    except DamagedFile:
+        if named := parse_snapshot_name(Path(path).name):
+            return named[1]
+        raise
+
+
+def check_alike(first: Snapshot, other: Snapshot) -> None:
+    """Refuse two snapshots that are not of the same model, naming the first difference."""
+    for name, entry in first.entries.items():
+        twin = other.entries.get(name)
+        if twin is None:
+            raise PosthocError(f"{first.path} has the tensor '{name}', but {other.path} does not.")
+        if twin.shape != entry.shape:
+            raise PosthocError(
+                f"the tensor '{name}' has the shape {entry.shape} in {first.path}, "
+                f"but {twin.shape} in {other.path}."
+            )
+        if twin.dtype != entry.dtype and not {twin.dtype, entry.dtype} <= set(_AVERAGEABLE):
+            raise PosthocError(
+                f"the tensor '{name}' is {entry.dtype} in {first.path}, but {twin.dtype} in {other.path}."
+            )
+    if len(other.entries) > len(first.entries):
+        check_alike(other, first)

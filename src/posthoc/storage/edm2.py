@@ -1,0 +1,95 @@
+"""EDM2's network pickles: a dictionary whose `ema` is a module with its source text embedded."""
+
+import io
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from posthoc.errors import PosthocError
+from posthoc.storage.inert import Inert, as_numpy, attributes, buffer_names, module_entries
+from posthoc.storage.layout import DamagedFile, TensorFile, reading
+from posthoc.storage.pickles import load_lazily, realised
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass
+class Network:
+    tensors: dict[str, "Tensor"]
+    init_kwargs: dict[str, Any]
+    encoder_name: str | None  # None means plain RGB
+    encoder_kwargs: dict[str, Any]
+    class_name: str | None = None
+    init_args: tuple[Any, ...] = ()
+    nimg: int | None = None
+
+
+def _open(path: Path) -> tuple[TensorFile, dict[str, Any]]:
+    with reading(path):
+        top, end = load_lazily(path)
+        entries = module_entries(top.get("ema")) if isinstance(top, dict) else {}
+        if not entries:
+            raise DamagedFile(path, "it is not an EDM2 pickle: it has no network under 'ema'")
+        nimg = as_numpy(top.get("nimg"))
+        metadata = {
+            "nimg": None if nimg is None else int(nimg),
+            "buffers": buffer_names(top["ema"]),
+            "posthoc": top.get("posthoc"),
+            "length": end,
+        }
+        return TensorFile(path, "edm2", entries, metadata), top
+
+
+def open_edm2(path: Path) -> TensorFile:
+    return _open(path)[0]
+
+
+def _class_name(record: Any) -> str | None:
+    if not isinstance(record, Inert):
+        return None
+    wrapped = record.args and isinstance(record.args[0], dict)
+    return str(record.args[0].get("class_name")) if wrapped else record.name.rpartition(".")[2]
+
+
+def _init_kwargs(record: Any) -> dict[str, Any]:
+    return dict(realised(attributes(record).get("_init_kwargs") or {}))
+
+
+def read_network(path: str | os.PathLike[str]) -> Network:
+    """The weights of an EDM2 pickle, and the arguments its network and encoder were built with."""
+    from posthoc.storage.tensors import read_entries
+
+    file, top = _open(Path(path))
+    with reading(file.path):
+        return Network(
+            tensors=read_entries(file.entries),
+            init_kwargs=_init_kwargs(top["ema"]),
+            encoder_name=_class_name(top.get("encoder")),
+            encoder_kwargs=_init_kwargs(top.get("encoder")),
+            class_name=_class_name(top["ema"]),
+            init_args=realised(tuple(attributes(top["ema"]).get("_init_args") or ())),
+            nimg=file.metadata["nimg"],
+        )
+
+
+def _opcodes(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    pickler = pickle.Pickler(buffer, protocol=2)
+    pickler.fast = True  # No memo entries, which would overwrite the file's own.
+    pickler.dump(value)
+    return buffer.getvalue()[2:-1]
+
+
+def new_ending(template: TensorFile, items: dict[str, Any]) -> tuple[int, bytes]:
+    """A position in the pickle and the bytes that, written there, also set `items` in its dictionary.
+
+    Every byte before stays as it is, so the structure and the embedded text cannot change. The ending
+    starts with a one-byte opcode, as the STOP it replaces was, which keeps the last frame valid.
+    """
+    if any(isinstance(entry.source, bytes) for entry in template.entries.values()):
+        raise PosthocError(f"{template.path} uses a pickle protocol before 3. Use --format safetensors.")
+    pairs = b"".join(_opcodes(key) + _opcodes(value) for key, value in items.items())
+    return template.metadata["length"] - 1, pickle.MARK + pairs + pickle.SETITEMS + pickle.STOP
