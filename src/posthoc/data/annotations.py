@@ -195,5 +195,5 @@ class Annotations:
         names = self.listing.names
         if any(name in self.captions for name in names):
             self.listing.captions = [self.captions.get(name) for name in names]
-        if self.labels and options.labels:
+        if self.labels and options.reads_labels:
             self.listing.set_labels(as_labels([self.labels.get(name) for name in names]), classes)

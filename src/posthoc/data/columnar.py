@@ -97,7 +97,7 @@ def list_columnar(origin: Path, files: Sequence[Path], options: SetConfig) -> Li
     )
     captions = [as_caption(v) for part in parts for v in part.values(options.caption_column, CAPTION_COLUMNS)]
     listing.captions = captions if any(captions) else None
-    if options.labels:
+    if options.reads_labels:
         labels = [label for part in parts for label in part.values(options.label_column, LABEL_COLUMNS)]
         classes = parts[0].class_names(options.label_column)
         # A ClassLabel of -1 means that the label is withheld.

@@ -5,7 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from PIL import ImageColor
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from posthoc.schema import Count, Section
 
@@ -126,11 +126,20 @@ class _SetOptions(Section):
             raise ValueError("a random background must be the last of the transforms.")
         return self
 
+    @property
+    def reads_labels(self) -> bool:
+        return self.labels or "{class}" in (self.captions or "")
+
 
 class SetConfig(_SetOptions):
     """One of `data.sets`. What it leaves out comes from the `data:` section."""
 
     weight: float | None = Field(None, gt=0)
+
+    @model_serializer(mode="wrap")
+    def _only_what_was_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Defaults spelled out in a saved config would stop the section's options from applying."""
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
 
 
 class DataConfig(_SetOptions):
@@ -153,9 +162,4 @@ class DataConfig(_SetOptions):
         if not self.sets:
             return {"main": SetConfig(**shared)}
         shared |= {"path": None, "target": None, "params": {}}
-        # A saved config spells out every default, so "left out" has to mean "at its default".
-        default = SetConfig()
-        return {
-            name: SetConfig(**shared | {key: value for key, value in own if value != getattr(default, key)})
-            for name, own in self.sets.items()
-        }
+        return {name: SetConfig(**shared | own.model_dump()) for name, own in self.sets.items()}

@@ -82,7 +82,7 @@ class _Reader:
             label = next((part for part in rest if not isinstance(part, str)), None)
         label = label.tolist() if hasattr(label, "tolist") else label
         label = label[0] if isinstance(label, list) and len(label) == 1 else label
-        return _Item(self._pixels(item, index), label if options.labels else None, as_caption(caption))
+        return _Item(self._pixels(item, index), label if options.reads_labels else None, as_caption(caption))
 
     def _pixels(self, image: Any, index: int) -> np.ndarray:
         if isinstance(image, Image.Image):
@@ -214,5 +214,6 @@ def open_target(
     pixels = with_background(lambda preparation: _UserPixels(reader, probed, preparation), shape, options)
     listing = _annotations(reader, probes[0])
     captions = write_captions(listing, range(len(items)), options.captions)
-    dataset = Annotated(pixels, listing.labels, listing.classes, captions)
+    labels, classes = (listing.labels, listing.classes) if options.labels else (None, ())
+    dataset = Annotated(pixels, labels, classes, captions)
     return Flipped(dataset) if options.flip else dataset

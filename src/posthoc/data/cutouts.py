@@ -50,10 +50,14 @@ def scale_subject(picture: Picture, factor: float) -> Picture:
         box = (across, down, width - across, height - down)
         return _like(picture, image.resize(image.size, Image.Resampling.LANCZOS, box))
     size = (max(1, round(width * factor)), max(1, round(height * factor)))
-    canvas = Image.new("RGBA", image.size)
-    corner = ((width - size[0]) // 2, (height - size[1]) // 2)
-    canvas.paste(image.resize(size, Image.Resampling.LANCZOS), corner)
-    return _like(picture, canvas)
+    return _like(picture, centred(image.resize(size, Image.Resampling.LANCZOS), image.size))
+
+
+def centred(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    """`image` in the middle of a transparent canvas."""
+    canvas = Image.new("RGBA", size)
+    canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
+    return canvas
 
 
 def outline(picture: Picture, color: Any = "black", width: int = 1) -> Picture:

@@ -2,7 +2,6 @@
 
 import enum
 import io
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +28,8 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+Region = tuple[float, float, float, float]
+"""Left, top, width and height."""
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -117,16 +118,25 @@ def _looks_whole(image: Image.Image, data: bytes) -> bool:
     return True
 
 
-def decode(data: bytes, least: tuple[int, int] | None = None) -> Image.Image:
-    """An upright L, RGB or RGBA image. A JPEG may come smaller, but not below `least` (height, width)."""
+def decode(data: bytes, least: tuple[int, int]) -> tuple[Image.Image, Region]:
+    """An upright L, RGB or RGBA image, and the region of it that the picture fills.
+
+    A JPEG may come smaller, but not below `least` (height, width). Its last pixels are then part filled.
+    """
     with _opened(data) as image:
         turn = _turn(image)
-        if least:
-            # libjpeg can scale by 1/2, 1/4 or 1/8 inside the inverse DCT, which skips most of the work.
-            image.draft(None, least if _swaps_sides(turn) else least[::-1])
+        # libjpeg can scale by 1/2, 1/4 or 1/8 inside the inverse DCT, which skips most of the work.
+        drafted = image.draft(None, least if _swaps_sides(turn) else least[::-1])
         image.load()
+        width, height = drafted[1][2:] if drafted else image.size
         plain = in_eight_bits(image)
-        return plain if turn is None else plain.transpose(turn)
+        if turn is None:
+            return plain, (0, 0, width, height)
+        plain = plain.transpose(turn)
+        width, height = (height, width) if _swaps_sides(turn) else (width, height)
+        left = plain.width - width if turn in map(_UPRIGHT.get, (2, 3, 6, 7)) else 0
+        top = plain.height - height if turn in map(_UPRIGHT.get, (3, 4, 7, 8)) else 0
+        return plain, (left, top, width, height)
 
 
 def in_eight_bits(image: Image.Image) -> Image.Image:
@@ -170,11 +180,11 @@ class Preparation:
 
     def read(self, data: bytes) -> np.ndarray:
         # Twice the size leaves the last halving to the Lanczos filter, which antialiases better.
-        return self.apply(decode(data, (2 * self.height, 2 * self.width)))
+        return self.apply(*decode(data, (2 * self.height, 2 * self.width)))
 
-    def apply(self, image: Image.Image) -> np.ndarray:
+    def apply(self, image: Image.Image, region: Region | None = None) -> np.ndarray:
         """uint8 (C, H, W) from an L, RGB or RGBA image."""
-        image = self._fitted(image)
+        image = self._fitted(image, region or (0, 0, *image.size))
         for step in self.transforms:
             image = cutouts.apply_transform(image, step)
         if image.mode == "RGBA" and self.channels != 4:
@@ -183,19 +193,19 @@ class Preparation:
             image = image.convert(_MODES[self.channels])
         return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
-    def _fitted(self, image: Image.Image) -> Image.Image:
-        size = (self.width, self.height)
+    def _fitted(self, image: Image.Image, region: Region) -> Image.Image:
+        size = inner = (self.width, self.height)
         if image.size == size:
             return image
-        scales = (self.width / image.width, self.height / image.height)
+        left, top, across, down = region
+        scales = (self.width / across, self.height / down)
         if self.fit == "pad":
-            inner = [max(1, math.floor(side * min(scales) + 0.5)) for side in image.size]
-            canvas = Image.new("RGBA", size)
-            corner = ((self.width - inner[0]) // 2, (self.height - inner[1]) // 2)
-            canvas.paste(image.resize((inner[0], inner[1]), Image.Resampling.LANCZOS), corner)
-            return canvas
-        if self.fit == "crop":
-            across, down = (max(1, round(side / max(scales))) for side in size)
-            left, top = (image.width - across) // 2, (image.height - down) // 2
-            image = image.crop((left, top, left + across, top + down))
-        return image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3.0)
+            inner = (max(1, round(across * min(scales))), max(1, round(down * min(scales))))
+        elif self.fit == "crop":
+            # A picture that needs no scaling is cut at whole pixels, so that it stays sharp.
+            spare = (max(0, across - self.width / max(scales)), max(0, down - self.height / max(scales)))
+            shift = [side // 2 if max(scales) == 1 else side / 2 for side in spare]
+            left, top, across, down = left + shift[0], top + shift[1], across - spare[0], down - spare[1]
+        box = (left, top, min(image.width, left + across), min(image.height, top + down))
+        image = image.resize(inner, Image.Resampling.LANCZOS, box, reducing_gap=3.0)
+        return image if inner == size else cutouts.centred(image, size)

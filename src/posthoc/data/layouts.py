@@ -154,7 +154,7 @@ def list_files(store: Store, options: SetConfig, clips: bool) -> Listing:
     said.add(_style_entries_in(store))
     said.add_sidecars(options, webdataset=isinstance(store, Shards))
     said.apply(options, classes)
-    if options.labels and listing.labels is None and not listing.prepared:
+    if options.reads_labels and listing.labels is None and not listing.prepared:
         _classes_from_folders(listing, store)
     return listing
 

@@ -1,0 +1,107 @@
+import json
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from datafiles import everything, flat, opened, speckled, write, write_video
+
+from posthoc.data.stream import Stream
+from posthoc.errors import PosthocError, PosthocWarning
+
+pytest.importorskip("av")
+
+
+def ramp(count):
+    """Frame t has the level 8 t."""
+    return np.arange(0, 8 * count, 8, dtype=np.uint8).reshape(-1, 1, 1, 1) + np.zeros((16, 16, 3), np.uint8)
+
+
+def frame_numbers(batch):
+    return (batch["image"].float().mean((1, 3, 4)) / 8).round().long()
+
+
+def test_windows_have_every_start_and_spacing_that_fits(tmp_path):
+    write(tmp_path, {f"walk/f{t}.png": 8 * t for t in range(12)})
+    numbers = frame_numbers(Stream(opened(tmp_path, frames=4, frame_spacing=[2, 5])).at(0, 300))
+    fitting = {
+        tuple(range(start, start + 4 * step, step)) for step in (2, 3) for start in range(12 - 3 * step)
+    }
+    assert set(map(tuple, numbers.tolist())) == fitting
+    assert frame_numbers(everything(tmp_path, frames=4)).tolist() == [[0, 1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [("a.mp4", "libx264"), ("a.mkv", "libx264"), ("a.avi", "mpeg4"), ("a.mpg", "mpeg2video")],
+)
+def test_seeking_gives_the_frames_that_decoding_it_all_gives(tmp_path, name, codec):
+    write_video(
+        tmp_path / name, ramp(30), codec, g="8", bf="2", **({} if codec == "libx264" else {"qmax": "2"})
+    )
+    options = {"frames": 4, "frame_spacing": [1, 3], "flip": True}
+    kept, sought = (Stream(opened(tmp_path, memory=memory, **options)).at(0, 16) for memory in ("1M", 0))
+    assert torch.equal(kept["image"], sought["image"]) and kept["image"].shape == (16, 3, 4, 16, 16)
+    assert set(frame_numbers(kept).diff().flatten().tolist()) == {1, 2, 3}
+
+
+def test_small_clips_are_decoded_once(tmp_path):
+    write_video(tmp_path / "run/a.mp4", ramp(20))
+    write_video(tmp_path / "walk/a.mp4", ramp(20))
+    data = opened(write(tmp_path, {"run/a.txt": "fast", "walk/a.txt": "slow"}))
+    assert (data.spec.frames, data.spec.classes) == (16, ("run", "walk"))
+    assert data.reference.load([1, 0])["caption"] == ["slow", "fast"]
+    shutil.rmtree(tmp_path)
+    assert len(frame_numbers(Stream(data).at(0, 50))[:, 0].unique()) == 5
+
+
+def test_a_rotated_video_is_upright(tmp_path):
+    frames = np.zeros((2, 16, 32, 3), np.uint8)
+    frames[:, :, 16:] = 255
+    # A display rotation counts anticlockwise, so the right half comes out on top.
+    clip = everything(write_video(tmp_path / "a.mp4", frames, rotation=90))["image"]
+    assert clip.shape[-2:] == (32, 16) and clip[..., :14, :].min() > 240 and clip[..., 18:, :].max() < 15
+
+
+def test_unreadable_and_short_clips_are_named_and_the_rest_stay_aligned(tmp_path):
+    noise = speckled(30, 16, 16, 3)
+    for path in (
+        write_video(tmp_path / "cut.mp4", noise),
+        write_video(tmp_path / "cut.mkv", noise),
+        write_video(tmp_path / "cut-faststart.mp4", noise, container_options={"movflags": "faststart"}),
+    ):
+        path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    write_video(tmp_path / "short.mp4", ramp(3))
+    write_video(tmp_path / "whole.mp4", ramp(9))
+    playlist = "ffconcat version 1.0\nfile whole.mp4\n"
+    write(tmp_path, {"empty.mp4": b"", "list.mp4": playlist, "short.txt": "short", "whole.txt": "whole"})
+    with pytest.raises(
+        PosthocError,
+        match=r"(?s)6 unusable.*faststart.*cut.mkv.*cut.mp4.*empty.*list.*short.mp4: is too short",
+    ):
+        opened(tmp_path, frames=4)
+    with pytest.warns(PosthocWarning, match="skipping 6"):
+        assert everything(tmp_path, frames=4, skip_bad=True)["caption"] == ["whole"]
+
+
+def test_a_bad_frame_is_named(tmp_path):
+    with pytest.raises(PosthocError, match=r"walk: has a frame, 1.png, that is empty"):
+        opened(write(tmp_path, {"walk/0.png": 0, "walk/1.png": b""}), frames=2)
+
+
+def test_longvideogan_frame_zips(tmp_path):
+    for height, width in ((4, 8), (8, 16)):
+        (folder := tmp_path / f"{height:04d}x{width:04d}").mkdir()
+        for part in (0, 1):
+            with zipfile.ZipFile(folder / f"partition_{part}.zip", "w") as archive:
+                archive.writestr("frame_paths.json", json.dumps({"ride/one": ["c.png", "a.png", "b.png"]}))
+                for t, name in enumerate("cab"):
+                    archive.writestr(f"ride/one/{name}.png", flat(8 * (t + 10 * part), (width, height)))
+    batch = everything(tmp_path, frames=3)
+    assert batch["image"].shape == (2, 3, 3, 4, 8) and frame_numbers(batch).tolist() == [
+        [0, 1, 2],
+        [10, 11, 12],
+    ]
+    larger = opened(tmp_path, frames=3, resolution="8x16").fingerprint()
+    assert larger == opened(tmp_path / "0008x0016", frames=3).fingerprint()
