@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageSequence
+from ranks import run_ranks
 
 from posthoc import PosthocError, media
 
@@ -113,3 +114,27 @@ def test_mistakes_are_named_and_write_nothing(tmp_path, clips, name, fps, phrase
     with pytest.raises(PosthocError, match=phrase):
         media.save_video_grid(clips, tmp_path / name, fps)
     assert not list(tmp_path.iterdir())
+
+
+GATHERING = """
+import sys, torch
+from posthoc import PosthocError, distributed, media
+
+distributed.start("cpu")
+rank, folder = distributed.rank(), sys.argv[1]
+own = torch.full((2 - rank, 1, 3, 16, 16), 100 * (rank + 1), dtype=torch.uint8)
+media.save_image_grid(own[:, :, 0], f"{folder}/grid.png", rows=1, gather=True)
+media.save_video_grid((own for _ in range(2)), f"{folder}/grid.mp4", rows=1, gather=True)
+try:
+    media.save_video_grid(own, f"{folder}/grid.png/impossible.mp4", gather=True)
+except PosthocError:
+    distributed.stop()
+else:
+    sys.exit("rank 0 could not write, and this rank was not told")
+"""
+
+
+def test_ranks_are_gathered_in_order_and_fail_together(tmp_path):
+    run_ranks(2, "-c", GATHERING, tmp_path)
+    assert np.array(Image.open(tmp_path / "grid.png"))[8, 8::16].tolist() == [100, 100, 200]
+    assert np.abs(decode(tmp_path / "grid.mp4")[:, 8, 8::16, 0] - np.array([[100, 100, 200]] * 6)).max() <= 2

@@ -65,5 +65,5 @@ def test_intervals_match_the_spread_over_seeds_and_pairing_narrows_them(count):
 
 
 def test_scores_of_unequal_samples_cannot_be_compared():
-    with pytest.raises(ValueError, match="3 and 4 samples"):
+    with pytest.raises(ValueError, match="differ in bias"):
         Estimate.mean_of([1, 2, 3]).beats(Estimate.mean_of([1, 2, 3, 4]))

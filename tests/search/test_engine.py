@@ -66,7 +66,7 @@ def test_the_search_ends_when_its_time_does():
 def test_the_guides_weight_time_and_length_are_searched():
     def truth(candidate):
         std, at = candidate.guide or (0, 0)
-        gain = (candidate.settings["guidance"] - 2) ** 2 + 0.3 * (at != 5) + 0.3 * (std != 0.05)
+        gain = (candidate.settings["guidance"] - 2) ** 2 + 0.03 * at + 0.3 * (std != 0.05)
         return gain + abs((candidate.std or 0) - 0.075) * 10
 
     auto = Autoguidance((1.25, 1.5, 2.0, 2.5), (5, 10, 20), (0.05, 0.1))

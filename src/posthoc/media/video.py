@@ -16,7 +16,7 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError, require
 from posthoc.media.images import ValueRange, check_layout, first_samples, tile, to_uint8
-from posthoc.storage.atomic import atomic_path
+from posthoc.storage.atomic import commit, partial_name, remove
 
 WriteFrame = Callable[[np.ndarray], None]
 
@@ -42,16 +42,23 @@ def save_video_grid(
     # Rank 0's failure to write must reach the others before they wait for it at the next segment.
     on_writer = distributed.on_rank0 if gather else lambda work: work()
     writers: list[WriteFrame] = []
-    shape, frames = None, 0
+    shape, frames, unfinished = None, 0, partial_name(Path(path))
 
     def start() -> None:
-        writers.append(stack.enter_context(open_writer(stack.enter_context(atomic_path(path)))))
+        unfinished.parent.mkdir(parents=True, exist_ok=True)
+        writers.append(stack.enter_context(open_writer(unfinished)))
+
+    def finish() -> None:
+        stack.close()
+        commit(unfinished, Path(path), durable=False)
 
     def write(grid: Tensor) -> None:
         for frame in grid.unbind(1):
             writers[0](_rgb(frame))
 
-    with ExitStack() as stack:
+    # Not `atomic_path`, which would report an OSError in the caller's generator as a failure to write.
+    with ExitStack() as cleanup, ExitStack() as stack:
+        cleanup.callback(remove, unfinished)
         on_writer(start)
         for segment in segments:
             segment = to_uint8(segment, value_range)
@@ -64,7 +71,7 @@ def save_video_grid(
             frames += segment.shape[2]
         if frames == 0:
             raise PosthocError(f"there are no frames to write to {path}.")
-        on_writer(stack.close)
+        on_writer(finish)
 
 
 def _writer_for(path: Path, fps: float) -> Callable[[Path], Any]:

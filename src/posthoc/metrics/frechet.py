@@ -88,9 +88,9 @@ def _spectrum(rows: Tensor) -> tuple[Tensor, Tensor]:
 def _root_trace_change(eigenvalues: Tensor, loadings: Tensor) -> Tensor:
     """tr (A - u u')^(1/2) - tr A^(1/2) for each row u, given its squares in A's eigenbasis.
 
-    That is the integral over t > 0 of log(1 - u'(A + t)^-1 u) / (pi sqrt t). Over log t the integrand
+    That is the integral over t > 0 of log(1 - u'(A + t)^-1 u) / (2 pi sqrt t). Over log t it
     is smooth and dies away at both ends, so unit steps of the trapezoid rule give about 7 digits.
     """
     nodes = eigenvalues[-1].clamp(min=1e-200) * torch.arange(-36, 36, dtype=torch.float64).exp()
     shares = loadings @ (eigenvalues[:, None] + nodes).reciprocal()
-    return torch.log1p(-shares.clamp(max=1 - _EPSILON)) @ nodes.sqrt() / math.pi
+    return torch.log1p(-shares.clamp(max=1 - _EPSILON)) @ nodes.sqrt() / (2 * math.pi)

@@ -12,6 +12,8 @@ Measure = Callable[[Candidate, int], Estimate]
 """The score on the first so many shared samples; lower is better. More samples extend fewer."""
 
 _EXPLORING_SHARE = 0.6
+_CLIMBING_SHARE = 0.9
+"""The first round may go on this far while its leader still has neighbours to try."""
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,7 @@ class Search:
                 break
             self._score(candidate, size)
         reserved = 2 * len(self.space.groups) * size
-        share = 1.0 if size == self.budget.most else _EXPLORING_SHARE
-        self._explore(size, share * (self.budget.total - reserved))
+        self._explore(size, self.budget.total - reserved)
         return self._race(size, self.budget.total - reserved)
 
     def refine_groups(self, winner: Candidate) -> Candidate:
@@ -129,22 +130,29 @@ class Search:
         last, own = best_at(self.space.times[-1]), best_at(candidate.at)
         return last is not None and own is not None and last.beats(own)
 
-    def _explore(self, size: int, limit: float) -> None:
+    def _explore(self, size: int, total: int) -> None:
         moves: dict[Candidate, Move] = {}
-        while self._affords(size, limit) and (found := self._next_neighbour(size, moves)):
-            moves[found[1]] = found[0]
-            self._score(found[1], size)
+        while found := self._next_step(size, moves):
+            origin, move, candidate = found
+            share = _CLIMBING_SHARE if origin == self.ranked(size)[0] else _EXPLORING_SHARE
+            if not self._affords(size, total if size == self.budget.most else share * total):
+                return
+            moves[candidate] = move
+            self._score(candidate, size)
 
-    def _next_neighbour(self, size: int, moves: Mapping[Candidate, Move]) -> tuple[Move, Candidate] | None:
-        for candidate in self.ranked(size):
+    def _next_step(
+        self, size: int, moves: Mapping[Candidate, Move]
+    ) -> tuple[Candidate, Move, Candidate] | None:
+        """From the best candidate that has an untried neighbour to that neighbour."""
+        for origin in self.ranked(size):
             untried = [
-                (move, other)
-                for move, other in self.space.neighbours(candidate)
+                (origin, move, other)
+                for move, other in self.space.neighbours(origin)
                 if other not in self.rounds[size] and not self._undertrained(other)
             ]
             if untried:
                 # A step that led to a leader is likely to be worth taking again.
-                return next((pair for pair in untried if pair[0] == moves.get(candidate)), untried[0])
+                return next((step for step in untried if step[1] == moves.get(origin)), untried[0])
         return None
 
     def _race(self, size: int, limit: int) -> Candidate:

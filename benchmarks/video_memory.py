@@ -1,0 +1,58 @@
+"""Peak memory of writing 1,000 and 10,000 frames of a video grid, each in a process of its own."""
+
+import json
+import resource
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CLIPS, EDGE, SEGMENT = 4, 64, 50
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def write(frames, path):
+    import torch
+
+    from posthoc import media
+
+    def segments():
+        across = torch.arange(EDGE).view(1, 1, 1, 1, -1) + torch.arange(EDGE).view(-1, 1)
+        phase = torch.arange(CLIPS * 3).view(CLIPS, 3, 1, 1, 1)
+        for start in range(0, frames, SEGMENT):
+            yield torch.sin(0.1 * (across + torch.arange(start, start + SEGMENT).view(-1, 1, 1)) + phase)
+
+    imported = peak_megabytes()
+    media.save_video_grid(segments(), path, fps=25)
+    print(json.dumps([imported, peak_megabytes()]))
+
+
+def probe(path):
+    entries = ["-show_entries", "stream=nb_read_frames,avg_frame_rate", "-of", "csv=p=0"]
+    return subprocess.check_output(
+        ["ffprobe", "-v", "error", "-count_frames", *entries, path], text=True
+    ).strip()
+
+
+def main():
+    print(f"{CLIPS} clips of {EDGE}x{EDGE} in segments of {SEGMENT} frames")
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix in ("mp4", "gif"):
+            peaks = []
+            for frames in (1000, 10_000):
+                path = Path(folder) / f"{frames}.{suffix}"
+                imported, peak = json.loads(
+                    subprocess.check_output([sys.executable, __file__, str(frames), path])
+                )
+                peaks.append(peak)
+                print(
+                    f"{path.name:10} peak {peak:.0f} MB, {imported:.0f} of it imports; ffprobe: {probe(path)}"
+                )
+            print(f"{suffix}: {peaks[1] / peaks[0]:.3f} times the memory")
+
+
+if __name__ == "__main__":
+    write(int(sys.argv[1]), sys.argv[2]) if sys.argv[1:] else main()

@@ -1,0 +1,41 @@
+import shutil
+
+import pytest
+
+from posthoc.config.launch import Launch
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Overrides that make the digits recipe train, sample and sweep in moments."""
+    return [
+        *("model.channels=8", "model.multipliers=[1]", "model.blocks=1", "model.attention=[]"),
+        *(
+            "train.samples=1536",
+            "train.batch=32",
+            "schedule.warmup=128",
+            "snapshot.every=192",
+            "preview.every=0",
+        ),
+        *("loss.label_dropout=0.1", "data.holdout=50", "sample.steps=2", "sweep.enabled=false"),
+        *("sweep.stds=[0.025,0.05,0.1,0.2]", "sweep.times=[0.5,1]", "sweep.autoguidance=true"),
+        *("sweep.budget=600", "sweep.final_images=101", "sweep.screen_images=20", "sweep.pictures=3"),
+    ]
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("trained") / "run"
+    Launch.read("digits", tiny).train(folder)
+    return folder
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Plots take a second a report; the tests of the report draw them."""
+    monkeypatch.setattr("posthoc.search.report.draw_plots", lambda *_: [])
