@@ -1,7 +1,7 @@
 """Profiles: how an average weights the training time before it."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -74,6 +74,7 @@ class ExponentialProfile:
 
     half_life: float
     warmup: float | None = None
+    decay: float | None = field(default=None, compare=False)  # as it was asked for; only names the profile
 
     def __post_init__(self) -> None:
         if not _is_positive(self.half_life):
@@ -86,7 +87,7 @@ class ExponentialProfile:
         """The profile that keeps `decay` of the average at each step of `batch` samples."""
         if not _is_positive(decay) or decay >= 1:
             raise PosthocError(f"decay {decay} is out of range: it must be above 0 and below 1.")
-        return cls(batch * math.log(0.5) / math.log(decay), warmup)
+        return cls(batch * math.log(0.5) / math.log(decay), warmup, float(decay))
 
     @property
     def warm_until(self) -> float:
@@ -94,10 +95,12 @@ class ExponentialProfile:
 
     @property
     def tag(self) -> str:
-        return f"halflife{format_number(self.half_life)}"
+        return (
+            f"decay{format_number(self.decay)}" if self.decay else f"halflife{format_number(self.half_life)}"
+        )
 
     def __str__(self) -> str:
-        return f"half-life {format_number(float(f'{self.half_life:.6g}'))}"
+        return f"decay {self.decay}" if self.decay else f"half-life {format_number(self.half_life)}"
 
     def blend(self, now: int, elapsed: int) -> float:
         return float(self.tail(np.array(float(now - elapsed)), now))

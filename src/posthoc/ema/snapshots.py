@@ -14,7 +14,8 @@ from posthoc.storage.safetensors_file import open_safetensors
 from posthoc.storage.text import check_format
 
 SNAPSHOT_FORMAT, RESULT_FORMAT, VERSION = "posthoc-snapshot", "posthoc-reconstruction", 1
-DEFAULT_PREFIX = "snapshot"
+DEFAULT_PREFIX, RESULT_PREFIX = "snapshot", "phema"
+FOLDER_RECORD = "posthoc.json"
 _NAME = re.compile(r"(.+)-(\d{12,})-[^-]+\.safetensors")
 _AVERAGEABLE = ("float16", "bfloat16", "float32", "float64", "complex64")
 
@@ -35,6 +36,12 @@ class Snapshot:
     run: str | None = None
     steps: int | None = None
     files: list[tuple[str, TensorFile]] = field(default_factory=list)  # each with its tensors' name prefix
+    lead: int = 0  # how far the profile's own clock is ahead of `time`
+    certain: bool = True  # False if `time` is only known to the thousand
+
+    @property
+    def average(self) -> tuple[int, Profile]:
+        return self.time + self.lead, self.profile
 
     @property
     def unit(self) -> str:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -165,3 +165,17 @@ def reserve(path: Path, size: int) -> None:
             os.posix_fallocate(file.fileno(), 0, size)
         else:
             file.truncate(size)
+
+
+def copy_around(source: Path, path: Path, entries: Iterable[Entry], size: int) -> None:
+    """Copy the first `size` bytes of a file, but for the large tensors that are about to be replaced."""
+    holes = sorted((e.offset, e.offset + e.nbytes) for e in entries if e.strides is None and e.nbytes > 2**14)
+    reserve(path, size)
+    with source.open("rb") as old, path.open("r+b") as new:
+        position = 0
+        for start, end in [*holes, (size, size)]:
+            old.seek(position)
+            new.seek(position)
+            for at in range(position, start, 2**22):
+                new.write(old.read(min(2**22, start - at)))
+            position = max(position, end)

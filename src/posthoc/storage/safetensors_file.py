@@ -44,9 +44,15 @@ def open_safetensors(path: Path) -> TensorFile:
 
 
 def create_safetensors(
-    path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: Mapping[str, str]
+    path: Path,
+    tensors: Mapping[str, tuple[str, tuple[int, ...]]],
+    metadata: Mapping[str, str],
+    spare: int = 0,
 ) -> dict[str, Entry]:
-    """Make a file with room for tensors of the given types and shapes, and say where each goes."""
+    """Make a file with room for tensors of the given types and shapes, and say where each goes.
+
+    `spare` bytes are left in the header for `rewrite_metadata`.
+    """
     header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     entries, end = {}, 0
     # Wide types come first, so that every tensor is aligned.
@@ -54,10 +60,21 @@ def create_safetensors(
         entries[name] = entry = Entry(path, end, dtype, shape)
         end += entry.nbytes
         header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [entry.offset, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":")).encode() + b" " * spare
     text += b" " * (-len(text) % 8)
     start = 8 + len(text)
     reserve(path, start + end)
     with path.open("r+b") as file:
         file.write(len(text).to_bytes(8, "little") + text)
     return {name: entry._replace(offset=start + entry.offset) for name, entry in entries.items()}
+
+
+def rewrite_metadata(path: Path, metadata: Mapping[str, str]) -> None:
+    with path.open("r+b") as file:
+        room = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(room)) | {"__metadata__": dict(metadata)}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        if len(text) > room:
+            raise ValueError(f"the new metadata does not fit the header of {path}")
+        file.seek(8)
+        file.write(text.ljust(room))

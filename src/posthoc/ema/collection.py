@@ -1,0 +1,175 @@
+"""The snapshots of one run, and the averages that can be made from them."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from posthoc.ema.discovery import find_snapshots, leave_out
+from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.lora import find_pairs
+from posthoc.ema.plans import Plan, Target, finite
+from posthoc.ema.profiles import PLAIN, ExponentialProfile, PowerProfile, Profile, as_profile, same
+from posthoc.ema.rounding import Rounding, main_dtype, measure_rounding
+from posthoc.ema.snapshots import Snapshot
+from posthoc.ema.solver import solve
+from posthoc.errors import PosthocError, warn
+from posthoc.storage.layout import DamagedFile
+from posthoc.storage.remote import localise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["SnapshotSet"]
+
+Length = float | Profile | None  # a power profile's std, any profile, or None for the plain weights
+T = TypeVar("T")
+_MAX_SOURCES = 2048  # The solve takes memory by the square of this.
+
+
+class SnapshotSet:
+    """Works alike on posthoc's snapshots, EDM2's pickles, ema-pytorch's files and plain checkpoints."""
+
+    def __init__(self, folder: Path, snapshots: list[Snapshot], options: ReadOptions) -> None:
+        self.folder, self.snapshots, self.options = folder, snapshots, options
+        self._roundings: dict[tuple[Snapshot, ...], Rounding] = {}
+        self._dtypes = {snapshot: main_dtype(snapshot) for snapshot in snapshots}
+        # BA can be averaged only from plain factors. Tracked averages of A and B are all that others have.
+        self._factors = find_pairs(snapshots[-1])
+        self.pairs = self._factors if self.plain_times else []
+
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str], prefix: str | None = None, **options: Any) -> "SnapshotSet":
+        """`folder` may also be a run, or on the Hub. `options` are the fields of `ReadOptions`."""
+        path, how = localise(folder), ReadOptions(prefix=prefix, **options)
+        if (path / "snapshots").is_dir() and (path / "config.yaml").is_file():
+            path = path / "snapshots"
+        return cls(path, find_snapshots(path, how), how)
+
+    @property
+    def unit(self) -> str:
+        return self.snapshots[0].unit
+
+    @property
+    def times(self) -> list[int]:
+        return sorted({snapshot.time for snapshot in self.snapshots})
+
+    @property
+    def plain_times(self) -> list[int]:
+        return sorted({snapshot.time for snapshot in self.snapshots if snapshot.profile == PLAIN})
+
+    @property
+    def stds(self) -> list[float]:
+        """The tracked power profiles."""
+        return sorted({item.profile.std for item in self.snapshots if isinstance(item.profile, PowerProfile)})
+
+    def decay_profile(self, decay: float, warmup: float | None = None) -> ExponentialProfile:
+        """The classic EMA that keeps `decay` at each optimizer step."""
+        last, batch = self.snapshots[-1], float(self.options.training_batch or 0)
+        if self.unit == "steps":
+            batch = 1
+        elif not batch and last.steps:
+            batch = last.time / last.steps
+        elif not batch:
+            raise PosthocError(
+                "a decay is per step, and these snapshots count samples. Give --training_batch."
+            )
+        return ExponentialProfile.from_decay(decay, batch, warmup)
+
+    def sources(self, at: int, solver: str = "drift") -> list[Snapshot]:
+        """What an average that ends at `at` is made from: everything up to the first snapshot that covers it."""
+        usable = self.snapshots
+        if self.pairs:
+            usable = [snapshot for snapshot in usable if snapshot.profile == PLAIN]
+        elif solver == "paper":
+            usable = [item for item in usable if isinstance(item.profile, PowerProfile)] or usable
+        if not 0 < at <= usable[-1].time:
+            raise PosthocError(
+                f"{at:,} {self.unit} is outside the run: the snapshots in {self.folder} end at {usable[-1].time:,}."
+            )
+        until = min(snapshot.time for snapshot in usable if snapshot.time >= at)
+        usable = [snapshot for snapshot in usable if snapshot.time <= until]
+        if len(usable) > _MAX_SOURCES:
+            half = _MAX_SOURCES // 2
+            spread = np.random.default_rng(0).choice(len(usable) - half, half, replace=False)
+            usable = [usable[index] for index in sorted(spread)] + usable[-half:]
+        return usable
+
+    def rounding(self, sources: Sequence[Snapshot]) -> Rounding:
+        if (key := tuple(sources)) not in self._roundings:
+            self._roundings[key] = measure_rounding(sources)
+        return self._roundings[key]
+
+    def ridges(self, sources: Sequence[Snapshot]) -> np.ndarray:
+        rounding = self.rounding(sources)
+        return np.array([rounding.ridge(self._dtypes[snapshot]) for snapshot in sources])
+
+    def targets(
+        self, lengths: Sequence[Length], at: int | None = None, solver: str = "drift"
+    ) -> list[Target]:
+        """Solve for several lengths that end at one time, by default the last."""
+        profiles = [as_profile(length) for length in lengths]
+        if at is None:
+            at = (self.plain_times if self.pairs else self.times)[-1]
+        sources = self.sources(at, solver)
+        last = sources[-1]
+        end = at + last.lead if at == last.time else min(at, last.time + last.lead)
+        averages = [snapshot.average for snapshot in sources]
+        solution = solve(averages, end, profiles, ridge=self.ridges(sources), solver=solver)
+        targets = []
+        for profile, row, error in zip(profiles, solution.coefficients, solution.errors, strict=True):
+            coefficients = {snapshot: float(x) for snapshot, x in zip(sources, row, strict=True) if x}
+            latest = next((item for item in sources if item.time == at and same(item.profile, profile)), last)
+            targets.append(Target(int(at), profile, solver, coefficients, finite(error), latest))
+        return targets
+
+    def predicted_error(self, std: Length, at: int | None = None) -> float:
+        """The expected distance from the true average, where the plain weights' distance is 1."""
+        error = self.targets([std], at)[0].error
+        return float("nan") if error is None else error
+
+    def plan(self, targets: Sequence[Target], rank: int | None = None) -> Plan:
+        if rank is not None and (rank < 1 or not self.pairs):
+            raise PosthocError(
+                f"rank {rank} cannot be used: it must be at least 1, on plain LoRA checkpoints."
+            )
+        if self._factors and not self.pairs:
+            warn(
+                "these snapshots hold averages of LoRA's A and B, whose product is not the average of BA. "
+                "For that, save with plain=True."
+            )
+        return Plan(list(targets), self.pairs, rank)
+
+    def despite_damage(self, work: Callable[[], T]) -> T:
+        """Run `work`. With `skip_bad`, drop each snapshot that turns out to be damaged and start again."""
+        while True:
+            try:
+                return work()
+            except DamagedFile as error:
+                damaged = Path(str(error.path))
+                rest = [item for item in self.snapshots if item.path not in (damaged, *damaged.parents)]
+                if len(rest) in (0, len(self.snapshots)):
+                    raise
+                leave_out(error, self.options)
+                self.snapshots = rest
+
+    def many(self, wanted: Sequence[tuple[Length, int | None]]) -> list[dict[str, "Tensor"]]:
+        """State dicts for several `(std, at)`, in one pass over the files."""
+        from posthoc.ema.execution import InMemory, execute
+
+        def work() -> list[dict[str, "Tensor"]]:
+            solved = {
+                at: iter(self.targets([length for length, own in wanted if own == at], at))
+                for at in {at for _, at in wanted}
+            }
+            plan = self.plan([next(solved[at]) for _, at in wanted])
+            execute(plan, memory := InMemory(plan, None))
+            return memory.states
+
+        return self.despite_damage(work) if wanted else []
+
+    def weights(self, std: Length, at: int | None = None) -> dict[str, "Tensor"]:
+        """One state dict, in float32 or better."""
+        return self.many([(std, at)])[0]
