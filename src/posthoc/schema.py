@@ -1,13 +1,24 @@
 """The base of every typed config section, and its error messages."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from posthoc.errors import PosthocError, suggestion
 from posthoc.units import parse_count, parse_seconds
 
+
+def _anchor(name: str) -> str:
+    try:
+        return str(Path(name).expanduser().resolve(strict=True))
+    except (OSError, RuntimeError):
+        return name
+
+
+Location = Annotated[str, Field(min_length=1), AfterValidator(_anchor)]
+"""A local path, made absolute so that the config works from any folder, or else a Hub name or URL."""
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 PositiveCount = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]

@@ -1,0 +1,82 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from posthoc.errors import PosthocError
+
+if TYPE_CHECKING:
+    from posthoc.tasks.model import Model
+
+F = TypeVar("F", bound=Callable[..., Any])
+MAX_SEEDS = 10**7
+
+_MODEL_OPTIONS = (
+    click.option("--std", help="For a run: this EMA length, or 'plain', in place of the best."),
+    click.option("--at", help="For a run: the stopping point, in samples."),
+    click.option("--guidance", type=float, help="The guidance weight; 1 is off."),
+    click.option("--guide", metavar="MODEL", help="A weaker or unconditional model to guide by."),
+    click.option("--guide-at", help="Autoguidance: guide by the same run at this earlier time."),
+    click.option("--guide-std", help="The guide's EMA length."),
+    click.option("--steps", type=int, help="The sampler's steps."),
+    click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Any other sampler setting."),
+    click.option("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N."),
+)
+
+
+def model_options(command: F) -> F:
+    """Adds the options that `open_chosen_model` takes."""
+    for option in reversed(_MODEL_OPTIONS):
+        command = option(command)
+    return command
+
+
+def open_chosen_model(
+    name: str,
+    *,
+    std: str | None,
+    at: str | None,
+    guide: str | None,
+    guide_at: str | None,
+    guide_std: str | None,
+    changes: tuple[str, ...],
+    device: str,
+    **settings: Any,
+) -> "Model":
+    """Join the other ranks, if any, and open the model with the sampler settings that were given."""
+    from posthoc import distributed
+    from posthoc.config.files import parse_override
+    from posthoc.config.opening import load
+
+    given = dict(map(parse_override, changes)) | {
+        key: value for key, value in settings.items() if value is not None
+    }
+    distributed.start(device)
+    model = load(name, std=std, at=at, guide=guide, guide_at=guide_at, guide_std=guide_std, device=device)
+    model = model.with_settings(**given)
+    if (
+        (guide or guide_at or guide_std)
+        and "guidance" not in given
+        and getattr(model.settings, "guidance", 1) == 1
+    ):
+        raise PosthocError("a guide does nothing at weight 1. Add --guidance, for instance --guidance 2.")
+    return model
+
+
+def parse_seeds(text: str) -> list[int]:
+    """`0-63` or `1,5,10-12`."""
+    seeds: list[int] = []
+    for part in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", part, re.ASCII)
+        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
+        if not span:
+            raise PosthocError(
+                f"--seeds: '{part}' is neither a seed nor a rising range. Write it like 0-63 or 1,5,7."
+            )
+        if len(seeds) + len(span) > MAX_SEEDS:
+            raise PosthocError(f"--seeds names more than {MAX_SEEDS:,} seeds.")
+        seeds += span
+    return list(dict.fromkeys(seeds))

@@ -1,0 +1,226 @@
+"""Starting or resuming a run. Everything that can be checked is checked before its folder is touched."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.config.assembly import build_averagers, build_stepper
+from posthoc.config.files import config_path, load_values
+from posthoc.config.opening import is_run, load, open_base, rebuild
+from posthoc.config.run import RunConfig
+from posthoc.config.targets import Importer, trust
+from posthoc.data.sources import Data, open_data
+from posthoc.data.stream import Stream
+from posthoc.errors import PosthocError
+from posthoc.search.hook import Scores
+from posthoc.search.scoring import check_scorable
+from posthoc.seeding import derive_seed
+from posthoc.storage.atomic import write_json, write_text
+from posthoc.storage.remote import localise
+from posthoc.storage.tensors import read_tensors, write_tensors
+from posthoc.tasks.model import Model
+from posthoc.tasks.previews import Previews
+from posthoc.tasks.weights import load_weights
+from posthoc.training.folder import RunFolder
+from posthoc.training.hooks import Hook
+from posthoc.training.journal import Journal, Listener, RunFiles
+from posthoc.training.parallel import whole
+from posthoc.training.provenance import record_launch
+from posthoc.training.stepper import seed_globals
+from posthoc.training.summary import RUN_FORMAT, RUN_VERSION, read_run_record
+from posthoc.training.trackers import TensorBoard, WeightsAndBiases, check_trackers
+from posthoc.training.trainer import Trainer
+from posthoc.units import format_count
+
+_PREVIEWS = 8
+
+
+def run_name(recipe: str, overrides: Sequence[str]) -> str:
+    """`digits-batch=64-path=cats`: the recipe, then the last part of each override's key and value."""
+    pairs = (override.partition("=") for override in overrides)
+    parts = [f"{key.rpartition('.')[2]}={Path(value).name}" for key, _, value in pairs]
+    return re.sub(r"[^\w.=-]+", "_", "-".join([Path(recipe).stem, *parts]), flags=re.ASCII)[:72].rstrip(".")
+
+
+@dataclass
+class Launch:
+    name: str
+    config: RunConfig
+    importer: Importer
+
+    @classmethod
+    def read(cls, recipe: str, overrides: Sequence[str] = ()) -> "Launch":
+        path = config_path(recipe)
+        # A run's own config.yaml finds the copies of its code in source/.
+        importer = Importer([path.parent, Path.cwd(), path.parent / "source"])
+        config = RunConfig.parse(load_values(path, overrides)).completed(importer)
+        check_trackers(config.log)
+        trust(config.targets(), importer)
+        return cls(run_name(recipe, overrides), config, importer)
+
+    def check(self) -> str:
+        """Do all that comes before the first step, write no run, and describe what would be trained."""
+        data = self._open_data()
+        model = self._new_model(data)
+        build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
+        return _describe(model, data)
+
+    def train(self, out: Path | None = None, display: Listener | None = None) -> Trainer:
+        """Train in `out`, resuming what is there, or in a new numbered folder under runs/."""
+        device = distributed.start(self.config.train.device, self.config.train.timeout)
+        with ExitStack() as stack:
+
+            def lock(run: RunFolder) -> None:
+                stack.enter_context(run.writing())
+
+            exists = distributed.on_rank0(lambda: _claim_existing(out, lock))
+            resumed = RunFolder(out) if out and exists and RunFolder(out).checkpoint_folders() else None
+            data = distributed.together(self._open_data)
+            model = distributed.together(
+                lambda: self._resume(resumed, data) if resumed else self._new_model(data)
+            )
+            stepper = build_stepper(self.config, model.task, self.importer, device)
+            averagers = build_averagers(self.config, model.task, stepper.layout)
+            stream = Stream(model.task.prepare(data), self.config.train.seed)
+            hooks = self._hooks(model, data)
+            run = (
+                RunFolder(out) if out and exists else distributed.on_rank0(lambda: self._claim_new(out, lock))
+            )
+            distributed.on_rank0(lambda: self._record(run, model, data, list(averagers), device))
+            if not resumed:
+                _store_frozen(run, model)
+            journal = Journal(self._listeners(run, display) if distributed.rank() == 0 else [])
+            journal.message(
+                f"{run.path}: {_describe(model, data)}, on {distributed.world_size()} x {device.type}."
+            )
+            trainer = Trainer(stepper, stream, averagers, self.config, run, hooks, journal)
+            trainer.run()
+            # No rank may read the run before rank 0 has written all of it.
+            distributed.barrier()
+            return trainer
+
+    def _open_data(self) -> Data:
+        data = open_data(self.config.data, self.importer.build)
+        if self.config.sweep.enabled:
+            check_scorable(self.config.sweep, data)
+        return data
+
+    def _claim_new(self, out: Path | None, lock: Callable[[RunFolder], None]) -> RunFolder:
+        run = RunFolder(out) if out else RunFolder.numbered(Path("runs"), self.name)
+        lock(run)
+        if run.blueprint.exists():
+            raise PosthocError(f"another process has just started a run in {run.path}.")
+        return run
+
+    def _new_model(self, data: Data) -> Model:
+        seed_globals(derive_seed(self.config.train.seed, "weights"), torch.device("cpu"))
+        model = self.config.blueprint(data.spec).build(self.importer, open_base)
+        for name, network in self.config.networks.items():
+            if network.weights:
+                tensors = {
+                    k.removeprefix(network.weights_prefix): v for k, v in _initial(network.weights).items()
+                }
+                load_weights(
+                    model.task.networks[name], tensors, f"networks.{name}.weights ({network.weights})"
+                )
+        return model
+
+    def _resume(self, run: RunFolder, data: Data) -> Model:
+        record = read_run_record(run)
+        stored = RunConfig.parse(load_values(run.config))
+        if stored.task == self.config.task:
+            stored = stored.completed(self.importer)
+        difference = self.config.first_difference(stored)
+        if not difference and record["data_fingerprint"] != data.fingerprint():
+            difference = _data_difference(stored, self.config)
+        if difference:
+            raise PosthocError(
+                f"{run.path} holds another run: {difference}. Undo that to resume it. To start anew from "
+                "its weights, give another --out and networks.NAME.weights."
+            )
+        return rebuild(run, self.config.sample)
+
+    def _hooks(self, model: Model, data: Data) -> list[Hook]:
+        preview = self.config.preview
+        scores = Scores(model, data, self.config.score, self.config.sweep, self._open_at)
+        return [
+            scores,
+            Previews(
+                model.task, model.settings, preview.interval(self.config.train, _PREVIEWS), preview.count
+            )
+        ]
+
+    def _open_at(self, run: Path, at: int) -> Model:
+        return load(run, at=at, device=self.config.train.device)
+
+    def _record(
+        self, run: RunFolder, model: Model, data: Data, averaged: list[str], device: torch.device
+    ) -> None:
+        record = {
+            "format": RUN_FORMAT,
+            "version": RUN_VERSION,
+            "blueprint": model.blueprint,
+            "swept": [name for name in model.task.sampled_names if name in averaged],
+            "data_fingerprint": data.fingerprint(),
+            "planned_samples": self.config.train.samples,
+        }
+        write_json(run.blueprint, record)
+        write_text(run.config, self.config.to_yaml())
+        record_launch(run, device, self.importer.own_sources())
+
+    def _listeners(self, run: RunFolder, display: Listener | None) -> list[Listener]:
+        log = self.config.log
+        listeners = [RunFiles(run), *filter(None, [display])]
+        if log.tensorboard:
+            listeners.append(TensorBoard(run))
+        if log.wandb:
+            listeners.append(WeightsAndBiases(run, log.project, self.config.model_dump(mode="json")))
+        return listeners
+
+
+def _claim_existing(out: Path | None, lock: Callable[[RunFolder], None]) -> bool:
+    if out is None or not out.exists():
+        return False
+    if not out.is_dir() or (not RunFolder(out).blueprint.exists() and any(out.glob("[!.]*"))):
+        raise PosthocError(f"{out} holds something other than a run. Choose a new or empty folder for --out.")
+    lock(RunFolder(out))
+    return True
+
+
+def _initial(name: str) -> dict[str, Tensor]:
+    path = localise(name)
+    if is_run(path):
+        return open_base(name).task.main.state_dict()
+    return read_tensors(path / "model.safetensors" if (path / "model.safetensors").is_file() else path)
+
+
+def _store_frozen(run: RunFolder, model: Model) -> None:
+    for name in model.task.networks:
+        frozen = {k: whole(t) for k, t in model.task.frozen_state(name).items()}
+        if frozen and distributed.rank() == 0:
+            write_tensors(run.frozen / f"{name}.safetensors", frozen)
+
+
+def _data_difference(stored: RunConfig, config: RunConfig) -> str:
+    old, new = stored.data.model_dump(mode="json"), config.data.model_dump(mode="json")
+    changed = [f"data.{key} was {old[key]!r} and is now {new[key]!r}" for key in new if old[key] != new[key]]
+    return f"its data differs ({'; '.join(changed) or 'files were added, removed or changed'})"
+
+
+def _describe(model: Model, data: Data) -> str:
+    spec = data.spec
+    trained = sum(
+        p.numel() for net in model.task.networks.values() for p in net.parameters() if p.requires_grad
+    )
+    items = sum(map(len, data.train.values()))
+    classes = f" in {len(spec.classes)} classes" if spec.classes else ""
+    return (
+        f"{format_count(trained)} trained parameters, "
+        f"{items:,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}{classes}"
+    )

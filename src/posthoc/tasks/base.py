@@ -1,0 +1,128 @@
+"""A task: named networks, the phases that train them, and how to sample."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from posthoc.data.types import Batch, DataSpec
+from posthoc.schema import Section
+from posthoc.seeding import Noise
+from posthoc.training.phase import Phase, Step
+
+if TYPE_CHECKING:
+    from posthoc.data.sources import Data
+    from posthoc.tasks.model import Model
+    from posthoc.training.optimizers import OptimizerConfig
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a task is built from."""
+
+    spec: DataSpec
+    model: Any = None
+    """The `model:` section, checked against the task's `ModelConfig`; `loss` likewise."""
+    loss: Any = None
+    networks: Mapping[str, nn.Module] = field(default_factory=dict)
+    """Networks that the config built by `target`. They take the place of the task's own."""
+    facts: Mapping[str, Any] | None = None
+    """None for a new run. For a stored one, what `facts()` gave; `own_state` is loaded afterwards."""
+    open_model: "Callable[[str], Model] | None" = None
+    """Opens a stored model or run, for a task that builds on one."""
+
+
+class Task(ABC):
+    """Knows nothing of devices, ranks or run folders."""
+
+    ModelConfig: ClassVar[type[Section]] = Section
+    LossConfig: ClassVar[type[Section]] = Section
+    SampleConfig: ClassVar[type[Section]] = Section
+
+    sampled: tuple[str, ...] = ()
+    """The networks that sampling needs, the one to sweep first. Empty means all, in their order."""
+    eager: tuple[str, ...] = ()
+    """Networks to keep out of compilation and sharding, as a double backward needs."""
+    average_buffers = False
+    snapshot_plain = False
+    """Whether every snapshot time keeps the plain weights in place of averages, as LoRA needs."""
+    takes_guide = False
+    """Whether `sample` can be guided by another model of this task."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.spec = setup.spec
+        self.networks: dict[str, nn.Module] = dict(setup.networks)
+        self.guide: Task | None = None
+
+    @abstractmethod
+    def phases(self) -> Sequence[Phase]: ...
+
+    @abstractmethod
+    def sample(self, seeds: Sequence[int], condition: Batch, settings: Any) -> Tensor:
+        """uint8 (N, C, H, W), or (N, C, T, H, W) for clips. Item i depends only on seed i and condition i."""
+
+    @property
+    def sampled_names(self) -> tuple[str, ...]:
+        return self.sampled or tuple(self.networks)
+
+    @property
+    def main(self) -> nn.Module:
+        return self.networks[self.sampled_names[0]]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.main.parameters()).device
+
+    def to(self, device: torch.device | str) -> None:
+        for network in self.networks.values():
+            network.to(device)
+
+    def noise(self, seeds: Sequence[int]) -> Noise:
+        return Noise.of(seeds, "sample", device=self.device)
+
+    def condition(self, seeds: Sequence[int]) -> Batch:
+        """The default: the classes in turn, so that any range of seeds is balanced."""
+        return {"label": torch.tensor(seeds) % len(self.spec.classes)} if self.spec.classes else {}
+
+    @property
+    def takes_prompts(self) -> bool:
+        return False
+
+    def preview(self, seeds: Sequence[int], settings: Any) -> Tensor:
+        return self.sample(seeds, self.condition(seeds), settings)
+
+    def search_space(self) -> dict[str, tuple[float, ...]]:
+        """The sample settings that a sweep may vary without a guide, each with values worth trying."""
+        return {}
+
+    def held_out_loss(self, batch: Batch, noise: Noise) -> Tensor | None:
+        """A loss for each prepared sample that is comparable between candidates, or None if there is none."""
+        phase, *others = self.phases()
+        return None if others else phase.loss(batch, Step(noise, noise)).expand(len(noise))
+
+    def prepare(self, data: "Data") -> "Data":
+        """The data as the losses read it, for instance encoded to tokens."""
+        return data
+
+    def adjust_optimizer(self, network: str, config: "OptimizerConfig") -> "OptimizerConfig":
+        return config
+
+    def after_step(self, phase: Phase, time: int) -> None:  # noqa: B027
+        """Runs without gradients after the phase's optimizer step. `time` is that before the step."""
+
+    def facts(self) -> dict[str, Any]:
+        """Plain values, found while building, that building again will need, such as a base's hash."""
+        return {}
+
+    def own_state(self, network: str) -> dict[str, Tensor]:
+        """The tensors that a stored model must carry, because building the task does not restore them."""
+        return self.networks[network].state_dict()
+
+    def frozen_state(self, network: str) -> dict[str, Tensor]:
+        """The part of `own_state` that is not trained, and that snapshots therefore lack."""
+        parameters = self.networks[network].named_parameters(remove_duplicate=False)
+        trained = {name for name, parameter in parameters if parameter.requires_grad}
+        return {name: tensor for name, tensor in self.own_state(network).items() if name not in trained}

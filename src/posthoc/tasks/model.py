@@ -1,0 +1,128 @@
+"""A task with its weights and settings, ready to sample, and the folder that stores it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc.data.types import Batch
+from posthoc.errors import PosthocError, suggestion
+from posthoc.schema import Section
+from posthoc.storage.atomic import atomic_path, write_json
+from posthoc.storage.tensors import write_tensors
+from posthoc.tasks.base import Task
+
+MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 1
+
+
+def weights_file(task: Task, network: str) -> str:
+    return "model.safetensors" if network == task.sampled_names[0] else f"{network}.safetensors"
+
+
+@dataclass
+class Model:
+    """What `posthoc.load` returns."""
+
+    task: Task
+    settings: Section
+    """The sampler's settings, guidance among them."""
+    blueprint: dict[str, Any]
+    """Plain values from which the task can be built again."""
+    origin: dict[str, Any] = field(default_factory=dict)
+    """Plain values on where the weights came from: `std`, `samples`, and a sweep's scores."""
+    guide: "Model | None" = None
+
+    def sample(
+        self,
+        seeds: Sequence[int],
+        *,
+        label: int | str | None = None,
+        prompt: str | Sequence[str] | None = None,
+        batch: int = 64,
+        **settings: Any,
+    ) -> Tensor:
+        """One uint8 image (C, H, W) or clip (C, T, H, W) a seed, stacked, on the CPU.
+
+        Without `label` or `prompt`, seeds take the classes in turn. `settings` override the stored ones.
+        """
+        condition = self.condition(seeds, label, prompt)
+        return torch.cat([images for _, images in self.batches(seeds, condition, batch, **settings)])
+
+    def with_settings(self, **changes: Any) -> "Model":
+        """The same networks with some sampler settings changed."""
+        known = type(self.settings).model_fields
+        if unknown := changes.keys() - known.keys():
+            raise PosthocError(
+                f"this model has no setting '{min(unknown)}'.{suggestion(min(unknown), known)}"
+            )
+        return replace(self, settings=self.settings.replace(**changes))
+
+    def condition(
+        self, seeds: Sequence[int], label: int | str | None = None, prompt: str | Sequence[str] | None = None
+    ) -> Batch:
+        """The condition of each seed. Several prompts take turns, as classes do."""
+        if label is not None and prompt is not None:
+            raise PosthocError("give a class or a prompt, not both.")
+        if label is not None:
+            # A seed equal to the class's number has that class's turn.
+            return self.task.condition([self._class_number(label)] * len(seeds))
+        if prompt is None:
+            return self.task.condition(seeds)
+        if not self.task.takes_prompts:
+            raise PosthocError("this model was not trained on text, so it takes no prompt.")
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        return {"caption": [prompts[seed % len(prompts)] for seed in seeds]}
+
+    def _class_number(self, label: int | str) -> int:
+        classes = self.task.spec.classes
+        if not classes:
+            raise PosthocError("this model was trained without classes, so none can be chosen.")
+        if isinstance(label, str) and not label.lstrip("-").isdecimal():
+            if label not in classes:
+                raise PosthocError(f"this model has no class '{label}'.{suggestion(label, classes)}")
+            return classes.index(label)
+        if not 0 <= int(label) < len(classes):
+            raise PosthocError(
+                f"class {label} is out of range: this model has classes 0 to {len(classes) - 1}."
+            )
+        return int(label)
+
+    def batches(
+        self, seeds: Sequence[int], condition: Batch | None = None, batch: int = 64, **settings: Any
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """The seeds and samples of one batch after another."""
+        chosen = self.with_settings(**settings).settings
+        condition = self.task.condition(seeds) if condition is None else condition
+        if self.guide and not (self.task.takes_guide and type(self.guide.task) is type(self.task)):
+            raise PosthocError("this kind of model cannot be guided by that one.")
+        for start in range(0, len(seeds), batch):
+            part = slice(start, start + batch)
+            self.task.guide = self.guide.task if self.guide else None
+            with torch.no_grad():
+                images = self.task.sample(seeds[part], {k: v[part] for k, v in condition.items()}, chosen)
+            yield seeds[part], images.cpu()
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a model folder, replacing the model that is there."""
+        folder = Path(folder)
+        if folder.exists() and any(folder.iterdir()) and not (folder / "model.safetensors").exists():
+            raise PosthocError(f"{folder} holds other files. Choose a new or empty folder.")
+        with atomic_path(folder) as partial:
+            for name in self.task.sampled_names:
+                if state := self.task.own_state(name):
+                    write_tensors(partial / weights_file(self.task, name), state)
+            if self.guide:
+                self.guide.save(partial / "guide")
+            description = {
+                "format": MODEL_FORMAT,
+                "version": MODEL_VERSION,
+                **self.blueprint,
+                "sample": self.settings.model_dump(mode="json"),
+                "origin": self.origin,
+                "has_guide": self.guide is not None,
+            }
+            write_json(partial / "config.json", description)

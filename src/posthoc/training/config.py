@@ -1,0 +1,77 @@
+"""The sections that steer the loop. Durations count samples."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from posthoc.schema import Count, PositiveCount, Seconds, Section
+
+Std = Annotated[float, Field(gt=0, lt=12**-0.5)]
+
+
+class TrainConfig(Section):
+    samples: PositiveCount
+    batch: PositiveCount = 64
+    """Over all ranks."""
+    micro_batch: PositiveCount | None = None
+    """The most that one rank takes in one pass. The rest of its share is accumulated."""
+    seed: int = Field(0, ge=0)
+    device: str = "auto"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    parallel: Literal["ddp", "fsdp"] = "ddp"
+    compile: bool = False
+    activation_checkpointing: bool = False
+    clip_norm: PositiveFloat | None = None
+    max_skipped: PositiveInt = 40
+    """Steps in a row with non-finite gradients after which the run stops."""
+    time_limit: Seconds | None = None
+    timeout: Seconds = 1800.0
+    """How long ranks wait for one another."""
+
+
+class Periodic(Section):
+    every: Count | None = None
+    """0 is never; unset is a share of the run."""
+
+    def interval(self, train: TrainConfig, times: int) -> int:
+        """`every`, or the whole number of steps that gives about `times` events in the run."""
+        if self.every is not None:
+            return self.every
+        return max(round(train.samples / times / train.batch), 1) * train.batch
+
+
+class CheckpointConfig(Periodic):
+    keep: PositiveInt = 2
+    max_gap: Seconds = 1800.0
+    """The most wall-clock time between checkpoints."""
+
+
+class SnapshotConfig(Periodic):
+    dtype: Literal["float32", "float16", "bfloat16"] = "float16"
+    plain: bool = False
+    """Keep the plain weights at every snapshot time, not only at the end."""
+
+
+class EmaConfig(Section):
+    stds: tuple[Std, ...] = (0.05, 0.10)
+    every: PositiveInt = 1
+    """In steps."""
+    offload: bool = False
+
+
+class PreviewConfig(Periodic):
+    count: PositiveInt = 40
+
+
+class LogConfig(Periodic):
+    tensorboard: bool = False
+    wandb: bool = False
+    project: str = "posthoc"
+
+
+class LoopConfig(Section):
+    train: TrainConfig
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    snapshot: SnapshotConfig = SnapshotConfig()
+    ema: EmaConfig = EmaConfig()
+    log: LogConfig = LogConfig()

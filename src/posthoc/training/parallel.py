@@ -1,0 +1,140 @@
+"""How networks are laid out over devices: DDP or FSDP2, compilation, activation checkpointing."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from posthoc import distributed
+from posthoc.training.config import TrainConfig
+from posthoc.training.phase import Trainable, trained_networks
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gathered from all ranks, if it is sharded."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+@torch.no_grad()
+def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The 2-norm of all of them together, the same on every rank."""
+
+    def norm(parts: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(parts).to(device, torch.float32)
+
+    unsharded = norm([tensor for tensor in tensors if not is_sharded(tensor)])
+    if not (shards := [local_part(tensor) for tensor in tensors if is_sharded(tensor)]):
+        return unsharded
+    return (distributed.total(norm(shards).square()) + unsharded.square()).sqrt()
+
+
+def blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The units of sharding and recomputation: outermost container members that have layers inside."""
+    holds_blocks = isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+    for child in module.children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if holds_blocks and not is_container and any(list(layer.parameters()) for layer in child.children()):
+            yield child
+        else:
+            yield from blocks(child)
+
+
+class _LossRunner(nn.Module):
+    """Lets DDP see a whole loss as one forward pass, however often it calls the networks."""
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.networks = nn.ModuleList(networks)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+class Layout:
+    """Places a task's networks. Build optimizers and averages after it: sharding replaces the parameters."""
+
+    def __init__(self, task: Trainable, config: TrainConfig, device: torch.device) -> None:
+        self.device = device
+        self.trained = trained_networks(task.phases(), task.networks)
+        several = distributed.world_size() > 1
+        self.sharded = several and config.parallel == "fsdp"
+        self._replicated = several and not self.sharded
+        self._runners: dict[tuple[str, ...], DistributedDataParallel] = {}
+        for name, network in self.trained.items():
+            if name not in task.eager:
+                self._transform(network, config)
+        for network in task.networks.values():
+            network.to(device)
+        if self._replicated:
+            for names in dict.fromkeys(phase.networks for phase in task.phases()):
+                if networks := [self.trained[name] for name in names if name in self.trained]:
+                    self._runners[names] = DistributedDataParallel(
+                        _LossRunner(networks), find_unused_parameters=True
+                    )
+
+    def _transform(self, network: nn.Module, config: TrainConfig) -> None:
+        # All three act in place, so parameter names stay as they are.
+        units = list(blocks(network))
+        if config.activation_checkpointing:
+            for unit in units or [network]:
+                unit.forward = partial(checkpoint, unit.forward, use_reentrant=False)
+        if config.compile:
+            # FSDP2's hooks must stay outside the compiled code.
+            for unit in units if self.sharded else [network]:
+                unit.forward = torch.compile(unit.forward)
+        if self.sharded:
+            self._shard(network, units)
+
+    def _shard(self, network: nn.Module, units: list[nn.Module]) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        mesh = init_device_mesh(self.device.type, (distributed.world_size(),))
+        # FSDP2 cannot split a scalar. These stay whole, and `finish_backward` averages their gradients.
+        scalars = {parameter for parameter in network.parameters() if parameter.ndim == 0}
+        for unit in (*units, network):
+            sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=scalars)
+            if hasattr(sharded, "set_reduce_scatter_unused_params"):
+                sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+    def backward(self, networks: tuple[str, ...], compute: Callable[[], Tensor], last: bool) -> None:
+        """Accumulate the gradients of `compute()`. DDP exchanges them on the `last` micro-batch only."""
+        if not self._replicated:
+            compute().backward()
+            return
+        runner = self._runners[networks]
+        with nullcontext() if last else runner.no_sync():
+            runner(compute).backward()
+
+    def finish_backward(self, parameters: Sequence[Tensor]) -> None:
+        if self.sharded:
+            distributed.average_gradients(p for p in parameters if not is_sharded(p))
+
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, which are the stored ones. DDP does so itself."""
+        if self.sharded:
+            for network in self.trained.values():
+                for buffer in network.buffers():
+                    torch.distributed.broadcast(buffer, src=0)
+
+    def shards(self) -> Mapping[tuple[str, str], Tensor]:
+        """The sharded parameters, by network and name."""
+        return {
+            (name, key): parameter
+            for name, network in self.trained.items()
+            for key, parameter in network.named_parameters(remove_duplicate=False)
+            if is_sharded(parameter)
+        }
