@@ -2,8 +2,9 @@
 
 python benchmarks/data_loading.py [--workers 2] [--folder MY_PHOTOS]
 
-Both crop the centre, resize with Lanczos and use the same number of workers. The Stream's cache of
-decoded images is off, so that each sample is decoded. Workers are started and warm before timing.
+Both crop the centre and use the same number of workers. The plain loader resizes bilinearly, which is
+torchvision's default and cheaper than the Stream's Lanczos filter. The Stream's cache of decoded images
+is off, so that each sample is decoded. Workers are started and warm before timing.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.data.stream import Stream
 
-BATCH = 8
+BATCH = 2
 
 
 class PlainFolder(torch.utils.data.Dataset):
@@ -33,7 +34,9 @@ class PlainFolder(torch.utils.data.Dataset):
         return len(self.files)
 
     def __getitem__(self, index):
-        image = ImageOps.fit(Image.open(self.files[index]).convert("RGB"), (64, 64), Image.Resampling.LANCZOS)
+        image = ImageOps.fit(
+            Image.open(self.files[index]).convert("RGB"), (64, 64), Image.Resampling.BILINEAR
+        )
         return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 

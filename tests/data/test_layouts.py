@@ -149,6 +149,7 @@ def test_tables_from_spreadsheets_read_like_clean_ones(tmp_path, name, direct):
     [
         ("file_name,text\na.png,red, round\n", "line 2 .* more cells"),
         ('file_name,text\na.png,"open\nb.png,x\n', "line 2 .* quotes"),
+        ("file_name,label\na.png,#DIV/0!\nb.png,1\n", "a.png: has no label"),
         ("a.png,red\n", "no header with a column 'file_name'"),
         ("file_name,text,Text\na.png,a,b\n", "two columns"),
         ("file_name,text\na.png,a\ngone.png,b\n", "gone.png: is named in metadata.csv, but does not exist"),
@@ -160,7 +161,7 @@ def test_tables_from_spreadsheets_read_like_clean_ones(tmp_path, name, direct):
 @pytest.mark.parametrize("direct", ["", "metadata.csv"])
 def test_faulty_tables_name_the_cause(tmp_path, table, cause, direct):
     table = table.replace("OUTSIDE", str(tmp_path / "outside.png"))
-    write(tmp_path, {"outside.png": 9, "set/a.png": 1, "set/metadata.csv": table})
+    write(tmp_path, {"outside.png": 9, "set/a.png": 1, "set/b.png": 2, "set/metadata.csv": table})
     with pytest.raises(PosthocError, match=cause):
         opened(tmp_path / "set" / direct)
 

@@ -69,7 +69,8 @@ class _Reader:
             yield from part
 
     def _split(self, item: Any, index: int) -> _Item:
-        options, label, caption = self.options, None, None
+        options, caption = self.options, None
+        label: Any = None
         if isinstance(item, Mapping):
             if not (key := find_column(item, options.image_column, _IMAGE_KEYS, self.name)):
                 raise PosthocError(f"item {index} of {self.name} has no 'image', only {', '.join(item)}.")
@@ -189,7 +190,8 @@ def _shape(probes: list[_Item], config: DataConfig, like: Dataset | None, name: 
         return channels, *config.resolution
     if len(sizes := {item.pixels.shape[-2:] for item in probes}) > 1:
         raise PosthocError(f"the images of {name} differ in size. Set data.resolution.")
-    return channels, *sizes.pop()
+    height, width = sizes.pop()
+    return channels, height, width
 
 
 def open_target(

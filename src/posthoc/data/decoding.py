@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -49,6 +50,7 @@ def check_pixels(width: int, height: int) -> None:
         raise Unusable(f"has {width}x{height} pixels; the limit is {MAX_PIXELS:,} in all")
 
 
+@cache
 def _formats() -> list[str]:
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -57,7 +57,7 @@ def _write(folder: Path, batches: Iterable[Batch]) -> None:
     arrays: dict[str, list[Any]] = {}
     captions: list[str] = []
     with ExitStack() as stack:
-        files = {}
+        files: dict[str, BinaryIO] = {}
         for batch in batches:
             captions += batch.pop("caption", [])
             for key, tensor in batch.items():

@@ -68,7 +68,7 @@ class Listing:
         try:
             vectors = np.array(values, dtype=np.float32)
         except (TypeError, ValueError, OverflowError):
-            vectors = np.empty(0)
+            vectors = np.empty(0, np.float32)
         if vectors.ndim not in (1, 2) or not vectors.size or not np.isfinite(vectors).all():
             raise PosthocError(
                 f"the labels of {self.origin} are neither all classes nor all vectors of one length."

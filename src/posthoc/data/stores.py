@@ -162,7 +162,7 @@ class Zip(Store):
             with self.path.open("rb") as file:
                 file.seek(member.header_offset + 26)
                 file.seek(sum(struct.unpack("<HH", file.read(4))), os.SEEK_CUR)
-                with zipfile.ZipExtFile(file, "r", member) as content:  # type: ignore[arg-type]
+                with zipfile.ZipExtFile(file, "r", member) as content:
                     return content.read(member.file_size + 1)
         except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, RuntimeError) as error:
             raise Unusable(f"is damaged inside the archive ({error})") from None

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ CAPTION_COLUMNS = ("text", "caption", "prompt", "captions", "prompts", "txt", "d
 LABEL_COLUMNS = ("label", "class", "labels", "cls", "category", "class_name")
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
+_NUMBER = re.compile(r"-?[0-9]{1,18}([.,][0-9]+)?([eE][+-][0-9]{1,2})?")
+_NO_VALUE = re.compile(r"|-|#?n/a|nan|null|#[a-z/0]+[!?]", re.IGNORECASE)
 
 
 @dataclass
@@ -71,8 +74,9 @@ def _find_header(text: str, name: str, anchors: Sequence[str]) -> tuple[int, str
     if not found:
         first = text.lstrip().partition("\n")[0][:80]
         raise PosthocError(f"{name} has no header with a column '{anchors[0]}'. It starts with {first!r}.")
-    _, number, _, delimiter_place = min(found)
-    return number, _DELIMITERS[delimiter_place]
+    _, number, fewer_cells, delimiter_place = min(found)
+    # With one column nothing tells the delimiter, and a comma in a row is part of its text.
+    return number, "\x1f" if fewer_cells == -1 else _DELIMITERS[delimiter_place]
 
 
 def _records(text: str, name: str, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -120,10 +124,11 @@ def as_caption(value: Any) -> str | None:
 
 
 def as_labels(values: list[Any]) -> list[Any]:
-    """Labels that were written as text become numbers, if all of them are."""
-    texts = [value for value in values if isinstance(value, str)]
-    if not all(re.fullmatch(r"-?[0-9]{1,18}([.,][0-9]+)?", text) for text in texts):
-        return values
-    numbers = {text: float(text.replace(",", ".")) for text in texts}
-    whole = all(number.is_integer() for number in numbers.values())
-    return [(int(numbers[v]) if whole else numbers[v]) if isinstance(v, str) else v for v in values]
+    """Labels that were written as text become numbers, if all of them are; `n/a` and the like become None."""
+    texts = {v: unicodedata.normalize("NFKC", v).strip() for v in values if isinstance(v, str)}
+    read: dict[str, Any] = {value: text for value, text in texts.items() if not _NO_VALUE.fullmatch(text)}
+    if all(map(_NUMBER.fullmatch, read.values())):
+        read = {value: float(text.replace(",", ".")) for value, text in read.items()}
+        if all(number.is_integer() for number in read.values()):
+            read = {value: int(number) for value, number in read.items()}
+    return [read.get(value) if isinstance(value, str) else value for value in values]

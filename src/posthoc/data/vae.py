@@ -27,7 +27,8 @@ class Vae:
     @classmethod
     def load(cls, name: str, device: torch.device | str = "cpu", black: float = -1.0) -> Self:
         """From a folder or a Hub name: of the VAE itself, or of a pipeline with a `vae` subfolder."""
-        folder = localise(name)
+        # Of a pipeline on the Hub, only the VAE is fetched.
+        folder = localise(name, only=("config.json", "diffusion_pytorch_model.*", "vae/*"))
         folder = folder / "vae" if (folder / "vae/config.json").is_file() else folder
         if not (folder / "config.json").is_file():
             raise PosthocError(f"{name} is not a diffusers model folder: it has no config.json.")

@@ -75,7 +75,7 @@ def describe_video(store: Store, name: str, thorough: bool) -> tuple[int, int, i
         if thorough or count * height * width <= _DECODED_IN_QUICK_CHECK:
             count = 1 + sum(1 for _ in frames)
     with store.open(name) as file:
-        content = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+        content = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
     return int(content, 16), height, width, count, traits
 
 
