@@ -61,6 +61,11 @@ class SnapshotSet:
         return sorted({snapshot.time for snapshot in self.snapshots if snapshot.profile == PLAIN})
 
     @property
+    def last_time(self) -> int:
+        """The latest time at which an average can end."""
+        return (self.plain_times if self.pairs else self.times)[-1]
+
+    @property
     def stds(self) -> list[float]:
         """The tracked power profiles."""
         return sorted({item.profile.std for item in self.snapshots if isinstance(item.profile, PowerProfile)})
@@ -111,8 +116,7 @@ class SnapshotSet:
     ) -> list[Target]:
         """Solve for several lengths that end at one time, by default the last."""
         profiles = [as_profile(length) for length in lengths]
-        if at is None:
-            at = (self.plain_times if self.pairs else self.times)[-1]
+        at = self.last_time if at is None else at
         sources = self.sources(at, solver)
         last = sources[-1]
         end = at + last.lead if at == last.time else min(at, last.time + last.lead)

@@ -1,0 +1,82 @@
+"""`posthoc inspect`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from posthoc.cli.snapshot_options import format_error, read_options
+from posthoc.cli.terminal import say, say_json, say_table
+from posthoc.errors import PosthocError
+from posthoc.units import format_count
+
+
+def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
+    from posthoc.ema.collection import SnapshotSet
+    from posthoc.ema.discovery import list_runs
+    from posthoc.ema.foreign import ReadOptions, weight_paths
+    from posthoc.ema.summary import describe_model, describe_snapshots
+
+    how, facts = ReadOptions(**options), {}
+    if not path.is_dir():
+        return {"model": describe_model(path, how)}
+    if (path / "config.yaml").is_file() and (path / "snapshots").is_dir():
+        from posthoc.training.summary import summarise_run
+
+        facts["run"], path = summarise_run(path), path / "snapshots"
+    prefixes = [how.prefix] if how.prefix else list(list_runs(path, how))
+    if not prefixes and not facts:
+        if not weight_paths(path):
+            raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
+        return {"model": describe_model(path, how)}
+    sets = [SnapshotSet.open(path, **{**options, "prefix": prefix}) for prefix in prefixes]
+    return facts | {
+        "snapshot_sets": [one.despite_damage(lambda one=one: describe_snapshots(one)) for one in sets]
+    }  # type: ignore[misc]
+
+
+def _show_facts(facts: dict[str, Any], indent: str = "") -> None:
+    for name, value in facts.items():
+        if isinstance(value, dict) and value:
+            say(f"{indent}{name}:")
+            _show_facts(value, indent + "  ")
+        elif value is not None:
+            say(f"{indent}{name}: {value if isinstance(value, str) else json.dumps(value)}")
+
+
+def _show_snapshots(facts: dict[str, Any]) -> None:
+    from posthoc.ema.summary import GOOD_ERROR
+
+    say(
+        f"'{facts['prefix']}' ({facts['kind']}): {len(facts['snapshots'])} snapshots at {len(facts['times'])} "
+        f"times, {format_count(facts['parameters'])} parameters, {format_count(facts['bytes'])}B\n"
+    )
+    rows = [[f"{row['time']:,}", row["length"], row["dtype"], row["name"]] for row in facts["snapshots"]]
+    say_table([facts["unit"], "length", "type", "name"], rows)
+    spans = ", ".join(f"{low} to {high}" if low < high else str(low) for low, high in facts["supported_stds"])
+    say(f"\nSupported stds at the last time (predicted error up to {GOOD_ERROR}): {spans or 'none'}\n")
+    errors = facts["predicted_errors"]
+    say_table(
+        ["std", *(str(row["std"]) for row in errors)],
+        [["error", *(format_error(row["error"]) for row in errors)]],
+    )
+
+
+@click.command("inspect")
+@click.argument("path")
+@read_options
+@click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
+def command(path: str, as_json: bool, **options: Any) -> None:
+    """Describe a run, a folder of snapshots or one weight file."""
+    from posthoc.storage.remote import localise
+
+    facts = _describe(localise(path), options)
+    if as_json:
+        say_json({"path": path, **facts})
+        return
+    _show_facts(facts.get("run") or facts.get("model") or {})
+    for number, snapshots in enumerate(facts.get("snapshot_sets", ())):
+        if number or "run" in facts:
+            say()
+        _show_snapshots(snapshots)
