@@ -5,7 +5,7 @@ from PIL import Image
 
 from posthoc import PosthocError
 from posthoc.metrics.features import FeatureChoice, spec_of
-from posthoc.metrics.frechet import Moments, frechet_distance
+from posthoc.metrics.frechet import Moments, frechet_estimate
 
 
 def pixels(*shape):
@@ -36,10 +36,8 @@ def test_the_offline_default_is_fixed_and_sees_blur_and_noise():
     assert extractor.title == "Frechet distance (random-conv)"
     torch.testing.assert_close(extractor(real[:9])[4:5], again(real[4:5]))
     reference = Moments.of(extractor(real[200:]))
-    same, *others = (
-        frechet_distance(Moments.of(extractor(x)), reference) for x in (real[:200], blurred, noisy)
-    )
-    assert min(others) > 2 * same
+    same, *others = (frechet_estimate(extractor(x), reference) for x in (real[:200], blurred, noisy))
+    assert all(same.beats(other) for other in others)
 
 
 @pytest.fixture(scope="module")

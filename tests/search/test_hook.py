@@ -28,7 +28,9 @@ def test_the_best_point_outlives_resume_and_pruning_and_is_scored_again(
     last = RunFolder(tmp_path).read_metrics()[-1]
     assert (last["samples"], last["score/best_at"]) == (384, 96)
     assert len(RunFolder(tmp_path).checkpoint_folders()) == 1
-    again = cli("eval", tmp_path, "--at", 96, "--ref", "digits", "--images", 84, "--json").ok()
+    again = cli(
+        "eval", tmp_path, "--at", 96, "--ref", "digits", "--images", 84, "--ref-images", 300, "--json"
+    ).ok()
     assert last["score/best"] == pytest.approx(json.loads(again.out)["frechet"], rel=1e-4)
     record = json.loads(
         cli("sweep", tmp_path, "sweep.times=1", "sweep.stds=0.05", "sweep.guidance=1", "--json").ok().out

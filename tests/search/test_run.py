@@ -52,7 +52,11 @@ def test_the_figures_shown_come_from_fresh_seeds_and_eval_gives_them_again(cli, 
     assert {"search", "plain", "tracked 0.05", "tracked 0.1"} <= roles.keys()
     assert record["winner"]["score"] <= min(roles[f"tracked {std}"]["score"] for std in (0.05, 0.1))
     for row, flags in ((record["winner"], []), (roles["plain"], ["--std", "plain"])):
-        again = json.loads(cli("eval", run, "--ref", "digits", "--images", 101, "--json", *flags).ok().out)
+        again = json.loads(
+            cli("eval", run, "--ref", "digits", "--images", 101, "--ref-images", 300, "--json", *flags)
+            .ok()
+            .out
+        )
         assert again["frechet"] == pytest.approx(row["score"], rel=1e-4)
 
 

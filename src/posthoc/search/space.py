@@ -177,6 +177,6 @@ def _largest_parts(sizes: Mapping[str, int]) -> tuple[str, ...]:
         for name, size in sizes.items():
             parts[".".join(name.split(".")[:depth])] += size
         large = [part for part, size in parts.most_common(4) if size >= 0.02 * parts.total()]
-        if len(large) > 1:
+        if len(large) > 1 and parts[large[0]] < 0.8 * parts.total():
             return tuple(large)
     return ()
