@@ -6,16 +6,35 @@ from typing import TYPE_CHECKING, Any
 from posthoc.errors import PosthocError, PosthocWarning
 
 if TYPE_CHECKING:
+    from posthoc.config.opening import load
     from posthoc.ema.averager import Averager
     from posthoc.ema.reconstruction import reconstruct
     from posthoc.search.function import sweep
+    from posthoc.tasks.base import Setup, Task
+    from posthoc.training.phase import Phase, Step
 
 __version__ = "0.1.0"
-__all__ = ["Averager", "PosthocError", "PosthocWarning", "reconstruct", "sweep"]
+__all__ = [
+    "Averager",
+    "Phase",
+    "PosthocError",
+    "PosthocWarning",
+    "Setup",
+    "Step",
+    "Task",
+    "load",
+    "reconstruct",
+    "sweep",
+]
 
 # Names load on first use, so `posthoc --help` does without torch and `Averager` without the trainer.
 _HOMES = {
     "Averager": "posthoc.ema.averager",
+    "Phase": "posthoc.training.phase",
+    "Setup": "posthoc.tasks.base",
+    "Step": "posthoc.training.phase",
+    "Task": "posthoc.tasks.base",
+    "load": "posthoc.config.opening",
     "reconstruct": "posthoc.ema.reconstruction",
     "sweep": "posthoc.search.function",
 }

@@ -27,6 +27,7 @@ from posthoc.storage.tensors import read_tensors, write_tensors
 from posthoc.tasks.model import Model
 from posthoc.tasks.previews import Previews
 from posthoc.tasks.weights import load_weights
+from posthoc.training.allocator import keep_freed_memory
 from posthoc.training.folder import RunFolder
 from posthoc.training.hooks import Hook
 from posthoc.training.journal import Journal, Listener, RunFiles
@@ -74,6 +75,8 @@ class Launch:
     def train(self, out: Path | None = None, display: Listener | None = None) -> Trainer:
         """Train in `out`, resuming what is there, or in a new numbered folder under runs/."""
         device = distributed.start(self.config.train.device, self.config.train.timeout)
+        if device.type == "cpu":
+            keep_freed_memory()
         with ExitStack() as stack:
 
             def lock(run: RunFolder) -> None:
