@@ -28,6 +28,7 @@ BUDGET = 8 * 4 * 2 * IMAGES // 5
 SETTINGS = [
     "sweep.features=dinov2-small",
     "sweep.feature_size=56",
+    "sweep.reference_images=5000",
     "sweep.stds=[0.01,0.025,0.05,0.075,0.1,0.15,0.2,0.25]",
     "sweep.guidance=[1,1.2,1.5,2]",
     "sweep.times=[0.5,1]",

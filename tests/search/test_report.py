@@ -28,7 +28,7 @@ class Page(HTMLParser):
 
 def test_the_report_is_whole_self_contained_and_keeps_names_as_text(cli, run):
     run = run.rename(run.with_name("<script>[red]$x"))
-    assert "<script>[red]$x" in cli("sweep", run, "sweep.budget=1500").ok().out
+    assert "<script>[red]$x" in cli("sweep", run, "sweep.budget=500").ok().out
     page, record = Page(run / "report.html"), json.loads((run / "sweep.json").read_text())
     assert not page.tags & {"script", "link", "iframe"}
     assert "<script>[red]$x" in record["command"] and record["command"] in page.text

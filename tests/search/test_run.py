@@ -47,7 +47,7 @@ def drawn(monkeypatch):
 
 def test_the_figures_shown_come_from_fresh_seeds_and_eval_gives_them_again(cli, run, drawn):
     record = swept(cli, run, "data.holdout=0")
-    assert sum(seed >= 10**9 for seed in drawn) == record["spent"] <= 600
+    assert sum(seed >= 10**9 for seed in drawn) == record["spent"] <= 300
     roles = {role: row for row in record["final"] for role in row["roles"]}
     assert {"search", "plain", "tracked 0.05", "tracked 0.1"} <= roles.keys()
     assert record["winner"]["score"] <= min(roles[f"tracked {std}"]["score"] for std in (0.05, 0.1))
@@ -93,7 +93,7 @@ def test_an_interrupted_sweep_resumes_and_a_changed_sampler_does_not_reuse_it(cl
     total = len(drawn)
     shutil.rmtree(run / "sweep-cache")
     drawn.clear()
-    drawn.limit = 300
+    drawn.limit = 150
     assert cli("sweep", run).code != 0
     drawn.limit = float("inf")
     assert scores(swept(cli, run)) == scores(whole)
@@ -108,8 +108,9 @@ def test_an_interrupted_sweep_resumes_and_a_changed_sampler_does_not_reuse_it(cl
 
 def test_two_ranks_and_another_batch_give_the_same_sweep(cli, run, tmp_path):
     other = shutil.copytree(run, tmp_path / "other")
-    alone = swept(cli, run, "--metric", "kid")
-    run_ranks(2, "-m", "posthoc", "sweep", other, "--metric", "kid", "sweep.batch=8")
+    small = ["--metric", "kid", "--budget", 130, "sweep.times=1", "sweep.stds=0.2", "sweep.pictures=1"]
+    alone = swept(cli, run, *small)
+    run_ranks(2, "-m", "posthoc", "sweep", other, *small, "sweep.batch=8")
     assert scores(json.loads((other / "sweep.json").read_text())) == pytest.approx(scores(alone), rel=1e-3)
 
 

@@ -38,7 +38,7 @@ def save_video_grid(
     one is held at once. With `gather`, every rank calls this with as many segments, and rank 0 writes.
     """
     open_writer = _writer_for(Path(path), fps)
-    segments = [clips] if isinstance(clips, Tensor | np.ndarray) else clips
+    segments: Any = [clips] if isinstance(clips, Tensor | np.ndarray) else clips
     # Rank 0's failure to write must reach the others before they wait for it at the next segment.
     on_writer = distributed.on_rank0 if gather else lambda work: work()
     writers: list[WriteFrame] = []

@@ -65,7 +65,7 @@ class Extractor(ABC):
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
     """Scores must not depend on whether training switched on autocast or TF32."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn) if device.type == "cuda" else ()
+    backends: Any = (torch.backends.cuda.matmul, torch.backends.cudnn) if device.type == "cuda" else ()
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:

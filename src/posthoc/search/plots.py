@@ -37,7 +37,7 @@ class Plot:
 
 
 def _axes(x: str, y: str) -> Axes:
-    axes = Figure(figsize=(5.2, 3.6), layout="constrained").add_subplot()
+    axes = Figure(figsize=(5.2, 3.9), layout="constrained").add_subplot()
     axes.set(xlabel=x, ylabel=y)
     if x == "samples seen":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -45,10 +45,10 @@ def _axes(x: str, y: str) -> Axes:
 
 
 def _plot(axes: Axes, title: str, caption: str) -> Plot:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend()
-    file, figure = io.BytesIO(), axes.get_figure(root=True)
-    assert figure is not None
+    file, figure = io.BytesIO(), axes.figure
+    assert isinstance(figure, Figure)
+    if labels := axes.get_legend_handles_labels()[1]:
+        figure.legend(loc="outside upper center", ncols=max(1, min(4, 70 // max(map(len, labels)))))
     figure.savefig(file, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return Plot(title, caption, file.getvalue())
 
@@ -122,14 +122,16 @@ def _map(record: Row, rows: Sequence[Row], setting: str) -> Iterator[Plot]:
     )
     for y, x in np.argwhere(~np.isnan(cells)):
         colour = "white" if ranks[y, x] < 0.35 * np.nanmax(ranks) else "black"
-        axes.text(x + 0.5, y + 0.5, f"{cells[y, x]:.3g}", ha="center", va="center", fontsize=7, color=colour)
+        axes.text(
+            x + 0.5, y + 0.5, f"{cells[y, x]:.4g}", ha="center", va="center", fontsize=6.5, color=colour
+        )
     axes.set_xticks(
         np.arange(len(stds)) + 0.5, ["plain" if std is None else f"{std:g}" for std in stds], fontsize=8
     )
     axes.set_yticks(
         np.arange(len(levels)) + 0.5, [f"{'auto ' * auto}{value}" for auto, value in levels], fontsize=8
     )
-    caption = "The best score in each cell; darker is better. The search had no reason to try the blank ones."
+    caption = "The best score in each cell; darker is better. Blank cells were not tried."
     yield _plot(axes, f"Length by {setting}", caption)
 
 

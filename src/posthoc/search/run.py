@@ -92,7 +92,7 @@ class RunSweep:
 
     @cached_property
     def _guide_hash(self) -> str | None:
-        return self.guide and weights_hash(self.guide.task.main.state_dict())
+        return weights_hash(self.guide.task.main.state_dict()) if self.guide else None
 
     def model(self, candidate: Candidate) -> Model:
         """Valid until the next is asked for."""
@@ -200,7 +200,7 @@ class RunSweep:
 
             return self._stored("pictures", candidate, config.pictures, make)
 
-        pair = {f"{role}: {one}": draw(one) for role, one in list(space.baselines().items())[:1]}
+        pair = {str(one): draw(one) for one in list(space.baselines().values())[:1]}
         places = torch.linspace(0, len(space.stds) - 1, config.picture_lengths).round().long().unique()
         stds = [space.stds[place] for place in places]
         return {

@@ -53,6 +53,7 @@ class Candidate:
         parts += [
             f"{name} {value:g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in self.options
+            if (name, value) != ("guidance", 1)
         ]
         if self.guide:
             parts.append(f"guide std {self.guide[0]:g} at {format_count(self.guide[1])}")
