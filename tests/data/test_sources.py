@@ -34,6 +34,16 @@ def test_mistakes_get_one_clear_message(tmp_path, monkeypatch, options, cause):
         opened(**{"path": "pets", **options})
 
 
+@pytest.mark.parametrize("path", ["./digits", "link.png"])
+def test_a_saved_config_finds_its_data_from_another_folder(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(write(tmp_path, {"digits/a.png": 7, "blob": 7}))
+    (tmp_path / "link.png").symlink_to("blob")
+    saved = DataConfig(path=path).model_dump(mode="json")
+    assert DataConfig(path="digits").path == "digits"
+    monkeypatch.chdir(tmp_path.parent)
+    assert levels(everything(**saved)) == [7]
+
+
 def test_small_uniform_images_keep_their_shape_unless_told(tmp_path):
     write(tmp_path, {"grey/a.png": encoded(Image.new("L", (8, 8), 9)), "large/a.png": flat(1, (300, 200))})
     assert everything(tmp_path / "grey")["image"].shape == (1, 1, 8, 8)

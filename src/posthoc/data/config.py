@@ -2,18 +2,35 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from PIL import ImageColor
-from pydantic import BeforeValidator, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from posthoc.schema import Count, Section
 
 __all__ = ["DataConfig", "SetConfig"]
 
+BUILT_IN = ("digits", "fashion-mnist")
+
 
 def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _anchor(written: str) -> str:
+    """Absolute, so that a run finds its data from any folder. Links stay: their names tell the format."""
+    path = Path(os.path.expanduser(written))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    is_local = os.path.exists(path) or re.search(r"[*{]", written)  # noqa: PTH110
+    return str(path.absolute()) if is_local and written not in BUILT_IN and "://" not in written else written
 
 
 def parse_color(value: Any) -> tuple[int, int, int]:
@@ -46,7 +63,7 @@ def _parse_spacing(value: Any) -> tuple[int, int]:
 
 
 Color = Annotated[tuple[int, int, int], BeforeValidator(parse_color)]
-Location = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+DataPath = Annotated[str, BeforeValidator(_as_text), Field(min_length=1), AfterValidator(_anchor)]
 Resolution = Annotated[int | tuple[int, int] | Literal["native"] | None, BeforeValidator(_parse_resolution)]
 
 
@@ -100,7 +117,7 @@ class Transform(Section):
 class _SetOptions(Section):
     """What may differ between the sets of one run."""
 
-    path: Location | None = None
+    path: DataPath | None = None
     target: str | None = None
     params: dict[str, Any] = Field(default_factory=dict)
     split: str | None = None

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from posthoc.data import arrays, layouts
 from posthoc.data.columnar import list_columnar
-from posthoc.data.config import DataConfig, SetConfig
+from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.listing import Listing
 from posthoc.data.shards import TAR_ENDINGS, Shards, Tar
 from posthoc.data.stores import Folder, Store, Zip, suffix_of
 from posthoc.errors import PosthocError, require, suggestion, warn
 
-BUILT_IN = ("digits", "fashion-mnist")
 _HUB = "hf://datasets/"
 _FEW = 16
 
@@ -36,7 +35,7 @@ def _list(written: str, options: SetConfig, config: DataConfig) -> Listing:
     if written == "fashion-mnist":
         path = arrays.fashion_folder(options.split)
     else:
-        path = _from_hub(written) if written.startswith(_HUB) else Path(os.path.expanduser(written))  # noqa: PTH111
+        path = _from_hub(written) if written.startswith(_HUB) else Path(written)
     if path.is_dir():
         return _list_folder(path, options, config)
     if path.is_file():
