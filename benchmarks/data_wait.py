@@ -13,16 +13,21 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
+from posthoc.data.config import BUILT_IN, DataConfig
+from posthoc.data.sources import open_data
+from posthoc.data.stream import Stream
+
 RUNS = [
     "digits train.samples=4096",
     "fashion-mnist train.samples=2048",
-    "diffusion data.path=PHOTOS train.samples=384",
+    "diffusion data.path=PHOTOS train.samples=320",
 ]
 QUIET = ["sweep.enabled=false", "preview.every=0", "log.every=1"]
 
@@ -64,10 +69,22 @@ def measure(run, scratch):
     )
 
 
+def serving_cost(name):
+    """CPU time for a flipped batch of 128 from memory, which no step hides."""
+    batches = Stream(open_data(DataConfig(path=name, flip=True))).batches(0, 128)
+    began = time.process_time()
+    for _ in range(1000):
+        next(batches)
+    print(f"{name}: a batch of 128 costs {time.process_time() - began:.2f} ms")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=RUNS)
-    for run in parser.parse_args().runs:
+    runs = parser.parse_args().runs
+    for name in BUILT_IN:
+        serving_cost(name)
+    for run in runs:
         with tempfile.TemporaryDirectory() as scratch:
             measure(run, Path(scratch))
 
