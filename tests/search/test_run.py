@@ -185,3 +185,4 @@ def test_an_edm2_run_is_swept_without_plain_weights(cli, edm2_fashion, tmp_path)
     record = swept(cli, tmp_path, "--ref", "digits", "--budget", 48, "--feature-size", 7, *small)
     assert "plain" not in [role for row in record["final"] for role in row["roles"]]
     assert load(tmp_path).origin["std"] == record["winner"]["std"]
+    assert load(tmp_path, std=0.2).origin == {"std": 0.2, "samples": 65536}

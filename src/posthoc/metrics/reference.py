@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from pydantic import ConfigDict, Field, PositiveInt
 from torch import Tensor
 
 from posthoc import distributed
@@ -23,6 +24,7 @@ from posthoc.metrics.extractor import Extractor
 from posthoc.metrics.features import Advance, FeatureChoice, spec_of, spread
 from posthoc.metrics.frechet import Moments, frechet_estimate
 from posthoc.metrics.pairwise import kernel_means, kid_estimate
+from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
@@ -36,6 +38,15 @@ PAIRED_FEATURES = 10_000
 """How many of those KID, precision and recall use: their cost grows with the square."""
 _CHUNK = 8192
 _EDM2_KEYS = {"inception": "fid", "dinov2": "fd_dinov2"}
+
+
+class _Record(Section):
+    """What a stored extractor's record must have, among whatever else its extractor put there."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+    image_shape: tuple[PositiveInt, ...] = Field(min_length=3)
+    size: PositiveInt | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,9 +206,8 @@ def _read_npz(path: Path) -> Reference:
     about = parse_json(str(arrays["posthoc"]), path)
     check_format(about, STATISTICS_FORMAT, STATISTICS_VERSION, path)
     kept = _numbers(arrays, "features", path).float() if "features" in arrays else None
-    if not isinstance(about.get("extractor"), dict) or (
-        kept is not None and kept.shape[1:] != moments.mean.shape
-    ):
+    _Record.parse(about.get("extractor"), f"{path}: extractor")
+    if kept is not None and kept.shape[1:] != moments.mean.shape:
         raise PosthocError(f"{path} is damaged: its parts do not belong together.")
     return Reference(moments, about.get("count"), about["extractor"], kept)
 

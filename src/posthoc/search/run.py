@@ -85,7 +85,7 @@ class RunSweep:
         identity = [
             list(snapshots.times),
             weights_hash(latest),
-            model.blueprint,
+            model.blueprint | {"sample": None},
             self.data and self.data.fingerprint(),
         ]
         return RowStore(self.folder.path / "sweep-cache", identity)

@@ -36,7 +36,7 @@ def default_batch(task: Task) -> int:
     """Small samples need large batches to keep a device busy, and large ones must fit its memory."""
     spec = task.spec
     pixels = spec.height * spec.width * (spec.frames or 1)
-    return max(4, min(256, (2**14 if task.device.type == "cpu" else 2**21) // pixels))
+    return max(4, min(256, (2**16 if task.device.type == "cpu" else 2**21) // pixels))
 
 
 class Sampler:
