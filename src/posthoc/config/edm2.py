@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from posthoc.errors import PosthocError
+from posthoc.tasks.latents import EDM2_MEAN, EDM2_STD, EDM2_VAE
 
 _RENAMED = {
     "model_channels": "channels",
@@ -19,6 +22,7 @@ _RENAMED = {
     },
 }
 _MULTIPLES = {"channel_mult_noise": "noise_channels", "channel_mult_emb": "embedding_channels"}
+_VAE_FACTOR = 8
 
 
 def edm2_blueprint(network: Any, path: Path) -> dict[str, Any]:
@@ -39,4 +43,24 @@ def edm2_blueprint(network: Any, path: Path) -> dict[str, Any]:
         raise PosthocError(f"{path} was built with '{min(arguments)}', which our U-Net does not have.")
     names = [str(number) for number in range(classes)]
     data = {"channels": channels, "height": size, "width": size, "classes": names}
-    return {"task": "diffusion", "model": model, "data": data, "facts": {}}
+    if network.encoder_name in (None, "StandardRGBEncoder"):
+        return {"task": "diffusion", "model": model, "data": data, "facts": {}}
+    model |= _latent_space(network, model.get("sigma_data", 0.5), path)
+    data |= {"channels": 3, "height": size * _VAE_FACTOR, "width": size * _VAE_FACTOR}
+    facts = {"latent_shape": [channels, size, size]}
+    return {"task": "diffusion", "model": model, "data": data, "facts": facts}
+
+
+def _latent_space(network: Any, sigma_data: float, path: Path) -> dict[str, Any]:
+    """EDM2 maps `raw_mean` and `raw_std` to `final_mean` and `final_std`; we map to 0 and `sigma_data`."""
+    if network.encoder_name != "StabilityVAEEncoder":
+        raise PosthocError(f"{path} was trained with the encoder {network.encoder_name}, which we lack.")
+    given = network.encoder_kwargs
+    if unknown := given.keys() - {"vae_name", "raw_mean", "raw_std", "final_mean", "final_std", "batch_size"}:
+        raise PosthocError(
+            f"the encoder of {path} was built with '{min(unknown)}', which ours does not have."
+        )
+    scale = np.asarray(given.get("raw_std", EDM2_STD), float) / given.get("final_std", 0.5)
+    mean = np.asarray(given.get("raw_mean", EDM2_MEAN), float) - scale * given.get("final_mean", 0)
+    vae = given.get("vae_name", EDM2_VAE)
+    return {"vae": vae, "latent_mean": mean.tolist(), "latent_std": (scale * sigma_data).tolist()}

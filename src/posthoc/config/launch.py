@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from posthoc.config.run import RunConfig
 from posthoc.config.targets import Importer, trust
 from posthoc.data.sources import Data, open_data
 from posthoc.data.stream import Stream
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.search.hook import Scores
 from posthoc.search.scoring import check_scorable
 from posthoc.seeding import derive_seed
@@ -69,6 +70,7 @@ class Launch:
         """Do all that comes before the first step, write no run, and describe what would be trained."""
         data = self._open_data()
         model = self._new_model(data)
+        self._settle_sampling(model, data)
         build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
         return _describe(model, data)
 
@@ -88,6 +90,7 @@ class Launch:
             model = distributed.together(
                 lambda: self._resume(resumed, data) if resumed else self._new_model(data)
             )
+            self._settle_sampling(model, data)
             stepper = build_stepper(self.config, model.task, self.importer, device)
             averagers = build_averagers(self.config, model.task, stepper.layout)
             stream = Stream(model.task.prepare(data), self.config.train.seed)
@@ -109,10 +112,27 @@ class Launch:
             return trainer
 
     def _open_data(self) -> Data:
-        data = open_data(self.config.data, self.importer.build)
+        kind: Any = self.importer.find(self.config.task_target().target)
+        defaults = kind.data_defaults(self.config.sections(self.importer)["model"])
+        unset = {key: value for key, value in defaults.items() if getattr(self.config.data, key) is None}
+        self.config = self.config.model_copy(update={"data": self.config.data.model_copy(update=unset)})
+        return open_data(self.config.data, self.importer.build)
+
+    def _settle_sampling(self, model: Model, data: Data) -> None:
+        """A run that cannot sample yet is still worth training."""
+        config = self.config
+        try:
+            distributed.together(lambda: model.task.check_sampling(model.settings))
+        except PosthocError as error:
+            warn(f"this run trains without previews or a sweep: {error}")
+            changes = {
+                "preview": config.preview.replace(every=0),
+                "sweep": config.sweep.replace(enabled=False),
+                "score": config.score.replace(images=0, every=config.score.every if data.held_out else 0),
+            }
+            self.config = config.model_copy(update=changes)
         if self.config.sweep.enabled:
             check_scorable(self.config.sweep, data)
-        return data
 
     def _claim_new(self, out: Path | None, lock: Callable[[RunFolder], None]) -> RunFolder:
         run = RunFolder(out) if out else RunFolder.numbered(Path("runs"), self.name)
@@ -192,7 +212,13 @@ def _claim_existing(out: Path | None, lock: Callable[[RunFolder], None]) -> bool
         return False
     if not out.is_dir() or (not RunFolder(out).blueprint.exists() and any(out.glob("[!.]*"))):
         raise PosthocError(f"{out} holds something other than a run. Choose a new or empty folder for --out.")
-    lock(RunFolder(out))
+    run = RunFolder(out)
+    lock(run)
+    if run.snapshot_files() and not run.checkpoint_folders():
+        raise PosthocError(
+            f"{out} has snapshots but no checkpoint, so it cannot be resumed. "
+            "Sweep or sample it as it is, or train in another --out."
+        )
     return True
 
 

@@ -51,11 +51,18 @@ class Task(ABC):
     """Whether every snapshot time keeps the plain weights in place of averages, as LoRA needs."""
     takes_guide = False
     """Whether `sample` can be guided by another model of this task."""
+    image_shape: tuple[int, int, int] | None = None
+    """The shape of the condition's `image`, if `sample` can start from one. `mask` marks what to redraw."""
 
     def __init__(self, setup: Setup) -> None:
         self.spec = setup.spec
         self.networks: dict[str, nn.Module] = dict(setup.networks)
         self.guide: Task | None = None
+
+    @classmethod
+    def data_defaults(cls, model: Any) -> dict[str, Any]:
+        """Values for `data:` keys that are unset, such as the resolution of a pretrained base."""
+        return {}
 
     @abstractmethod
     def phases(self) -> Sequence[Phase]: ...
@@ -91,8 +98,15 @@ class Task(ABC):
     def takes_prompts(self) -> bool:
         return False
 
+    def check_sampling(self, settings: Any) -> None:  # noqa: B027
+        """Raises if something that only sampling needs is missing. A run then trains without sampling."""
+
     def preview(self, seeds: Sequence[int], settings: Any) -> Tensor:
         return self.sample(seeds, self.condition(seeds), settings)
+
+    def diagnose(self) -> dict[str, float]:
+        """Figures on the averaged weights, which are shown and logged with each preview."""
+        return {}
 
     def search_space(self) -> dict[str, tuple[float, ...]]:
         """The sample settings that a sweep may vary without a guide, each with values worth trying."""

@@ -1,13 +1,14 @@
 """EDM2 diffusion, on pixels or on a VAE's latents."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
+from posthoc.data.sources import Data
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.diffusion import HeunConfig, heun_sample, uncertainty_loss, weighted_error
@@ -16,13 +17,14 @@ from posthoc.methods.pixels import from_pixels, to_pixels
 from posthoc.nets.denoiser import Denoiser
 from posthoc.nets.magnitude import force_weight_norm
 from posthoc.nets.unet import UNet, UNetConfig
-from posthoc.schema import Section
+from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.latents import LatentConfig, LatentSpace
 from posthoc.training.phase import Phase, Step
 
 
-class DiffusionModel(UNetConfig):
+class DiffusionModel(LatentConfig, UNetConfig):
     sigma_data: PositiveFloat = 0.5
     logvar_channels: PositiveInt = 128
 
@@ -38,6 +40,8 @@ class DiffusionSettings(HeunConfig):
     guidance: NonNegativeFloat = 1.0
     guidance_interval: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """The noise levels between which guidance is on (Kynkaanniemi et al. 2024)."""
+    vae: Location | None = None
+    """Decodes a latent model's samples in place of `model.vae`."""
 
     @model_validator(mode="after")
     def _interval_ordered(self) -> Self:
@@ -54,24 +58,38 @@ class Diffusion(Task):
     ModelConfig = DiffusionModel
     LossConfig = DiffusionLoss
     SampleConfig = DiffusionSettings
-    sampled = ("denoiser",)
+    sampled: tuple[str, ...] = ("denoiser",)
     takes_guide = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         spec = setup.spec
-        if spec.frames or spec.kind != "pixels":
+        if spec.frames or spec.kind == "tokens":
             raise PosthocError(
                 f"diffusion trains on images, and this data holds {'clips' if spec.frames else spec.kind}."
             )
         self.model: DiffusionModel = setup.model
         self.objective: DiffusionLoss = setup.loss
-        self.shape = (spec.channels, spec.height, spec.width)
+        self.latents: LatentSpace | None = None
+        if self.model.vae or spec.kind == "latents":
+            self.latents = LatentSpace(self.model, spec, self.model.sigma_data, setup.facts)
+            self.networks["latents"], self.sampled = self.latents, ("denoiser", "latents")
+        self.shape = self.latents.shape if self.latents else (spec.channels, spec.height, spec.width)
         self.label_dim = len(spec.classes) or spec.label_dim
         unet = setup.networks.get("denoiser")
         if unet is None:
             unet = UNet(self.model, self.shape, self.label_dim)
         self.networks["denoiser"] = Denoiser(unet, self.model.sigma_data, self.model.logvar_channels)
+
+    def facts(self) -> dict[str, Any]:
+        return self.latents.facts if self.latents else {}
+
+    def prepare(self, data: Data) -> Data:
+        return self.latents.prepare(data) if self.latents else data
+
+    def check_sampling(self, settings: DiffusionSettings) -> None:
+        if self.latents:
+            self.latents.decoder(settings.vae)
 
     def phases(self) -> list[Phase]:
         # EDM2 sums over a sample's elements. The weight does that, and the logged loss stays per element.
@@ -90,7 +108,7 @@ class Diffusion(Task):
         return (label if label.ndim == 2 else F.one_hot(label, self.label_dim)).float()
 
     def _error(self, batch: Batch, noise: Noise, label_dropout: float) -> tuple[Tensor, Tensor]:
-        clean = from_pixels(batch["image"])
+        clean = self.latents.draw(batch["latent"], noise) if self.latents else from_pixels(batch["image"])
         label = self._label(batch, len(clean))
         if label is not None and label_dropout:
             label = label * (noise.uniform("label dropout", 1) >= label_dropout)
@@ -132,6 +150,7 @@ class Diffusion(Task):
 
     def sample(self, seeds: Sequence[int], condition: Batch, settings: DiffusionSettings) -> Tensor:
         noise = self.noise(seeds)
+        vae = self.latents.decoder(settings.vae) if self.latents else None
         label = self._label(condition, len(seeds))
         weaker, weaker_label = self._weaker(condition, len(seeds), settings.guidance)
 
@@ -142,4 +161,5 @@ class Diffusion(Task):
                 (1 - settings.guidance_at(sigma), lambda: weaker(x, sigmas, weaker_label)),
             )
 
-        return to_pixels(heun_sample(denoise, noise.normal("start", *self.shape), settings, noise))
+        x = heun_sample(denoise, noise.normal("start", *self.shape), settings, noise)
+        return self.latents.decode(x, vae) if self.latents and vae else to_pixels(x)
