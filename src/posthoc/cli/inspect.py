@@ -1,6 +1,7 @@
 """`posthoc inspect`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +32,7 @@ def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
             raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
         return {"model": describe_model(path, how)}
     sets = [SnapshotSet.open(path, **{**options, "prefix": prefix}) for prefix in prefixes]
-    return facts | {
-        "snapshot_sets": [one.despite_damage(lambda one=one: describe_snapshots(one)) for one in sets]
-    }  # type: ignore[misc]
+    return facts | {"snapshot_sets": [one.despite_damage(partial(describe_snapshots, one)) for one in sets]}
 
 
 def _show_facts(facts: dict[str, Any], indent: str = "") -> None:
@@ -49,8 +48,8 @@ def _show_snapshots(facts: dict[str, Any]) -> None:
     from posthoc.ema.summary import GOOD_ERROR
 
     say(
-        f"'{facts['prefix']}' ({facts['kind']}): {len(facts['snapshots'])} snapshots at {len(facts['times'])} "
-        f"times, {format_count(facts['parameters'])} parameters, {format_count(facts['bytes'])}B\n"
+        f"'{facts['prefix']}' ({facts['kind']}): {len(facts['snapshots'])} snapshots "
+        f"at {len(facts['times'])} times, {format_count(facts['parameters'])} parameters, {format_count(facts['bytes'])}B\n"
     )
     rows = [[f"{row['time']:,}", row["length"], row["dtype"], row["name"]] for row in facts["snapshots"]]
     say_table([facts["unit"], "length", "type", "name"], rows)

@@ -41,7 +41,8 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
         return
     lora = ["truncation error"] if snapshots.pairs else []
     say(
-        f"{len(snapshots.snapshots)} snapshots in {snapshots.folder}; at {results[0].time:,} {snapshots.unit}:"
+        f"{len(snapshots.snapshots)} snapshots in {snapshots.folder}; "
+        f"at {results[0].time:,} {snapshots.unit}:"
     )
     rows = [
         [

@@ -84,7 +84,7 @@ class SnapshotSet:
         return ExponentialProfile.from_decay(decay, batch, warmup)
 
     def sources(self, at: int, solver: str = "drift") -> list[Snapshot]:
-        """What an average that ends at `at` is made from: everything up to the first snapshot that covers it."""
+        """What an average that ends at `at` is made from: all up to the first snapshot that covers it."""
         usable = self.snapshots
         if self.pairs:
             usable = [snapshot for snapshot in usable if snapshot.profile == PLAIN]
@@ -92,7 +92,8 @@ class SnapshotSet:
             usable = [item for item in usable if isinstance(item.profile, PowerProfile)] or usable
         if not 0 < at <= usable[-1].time:
             raise PosthocError(
-                f"{at:,} {self.unit} is outside the run: the snapshots in {self.folder} end at {usable[-1].time:,}."
+                f"{at:,} {self.unit} is outside the run: "
+                f"the snapshots in {self.folder} end at {usable[-1].time:,}."
             )
         until = min(snapshot.time for snapshot in usable if snapshot.time >= at)
         usable = [snapshot for snapshot in usable if snapshot.time <= until]

@@ -114,6 +114,11 @@ class _Worker:
     def __init__(self, reader: Reader, coefficients: Tensor) -> None:
         self.reader, self.coefficients = reader, coefficients
         self._memory: dict[str, Tensor] = {}
+        # An output that is one of the snapshots gets its very bits.
+        single = coefficients.count_nonzero(1).eq(1).nonzero().flatten().tolist()
+        self._copies = {output: int(coefficients[output].argmax()) for output in single}
+        # Zero times inf is NaN, so any one sum shows a value that is not finite in any snapshot.
+        self._witness = int(coefficients.count_nonzero(1).argmax())
 
     def _buffer(self, role: str, rows: int, width: int, dtype: torch.dtype, device: object) -> Tensor:
         """Reused between blocks: fresh memory costs more in page faults than the arithmetic does."""
@@ -133,8 +138,11 @@ class _Worker:
         device = self.coefficients.device
         dtype = reduce(torch.promote_types, [dtype for dtype, _ in block.groups], torch.float32)
         result = self._buffer("result", len(self.coefficients), block.width, dtype, device)
-        origin = None
+        origin, copies = None, {}
         for number, (members, stored) in enumerate(self._groups(block, self.reader)):
+            for output, index in self._copies.items():
+                if index in members:
+                    copies[output] = stored[members.index(index)].clone()
             values = stored.to(device)
             if stored.dtype != dtype:
                 values = self._buffer("widened", len(members), block.width, dtype, device).copy_(values)
@@ -147,7 +155,9 @@ class _Worker:
             result.addmm_(self.coefficients[:, members].to(dtype), values, beta=number and 1)
         if origin is not None:
             result += origin
-        if not result.sum(1).isfinite().all():
+        for output, values in copies.items():
+            result[output] = values
+        if not result[self._witness].sum().isfinite():
             self._mend(block, result)
         return result.cpu()
 
@@ -155,16 +165,15 @@ class _Worker:
         """Keep infinities that never change, as in a mask. Any other means a diverged or damaged snapshot."""
         spoilt = (~result.isfinite()).any(0).nonzero().flatten().cpu()
         reader = Reader(self.reader.snapshots, self.reader.files)
-        columns = {
-            index: row
-            for members, stored in self._groups(block, reader)
-            for index, row in zip(members, stored[:, spoilt].to(result.dtype), strict=True)
-        }
-        if all(torch.allclose(row, columns[0], rtol=0, atol=0, equal_nan=True) for row in columns.values()):
-            result[:, spoilt] = columns[0].to(result.device)
+        values = torch.empty(len(reader.snapshots), len(spoilt), dtype=result.dtype)
+        for members, stored in self._groups(block, reader):
+            values[members] = stored[:, spoilt].to(result.dtype)
+        constant = values.isclose(values[0], rtol=0, atol=0, equal_nan=True).all(0)
+        if constant.all():
+            result[:, spoilt] = values[0].to(result.device)
             return
-        index = max(columns, key=lambda index: int((~columns[index].isfinite()).sum()))
-        column = spoilt[(~columns[index].isfinite()).byte().argmax()]
+        first = (~constant).nonzero()[0, 0]
+        index, column = int(values[:, first].abs().nan_to_num(torch.inf).argmax()), spoilt[first]
         name = [piece.name for piece in block.pieces if piece.column <= column][-1]
         raise DamagedFile(reader.snapshots[index].path, f"its tensor '{name}' holds inf or NaN")
 

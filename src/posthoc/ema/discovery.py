@@ -27,13 +27,18 @@ def _named(path: Path, options: ReadOptions) -> tuple[str, int | None] | None:
         return None
     if path.is_dir():
         run, step = foreign.name_and_step(path.name, options)
-        likely = "checkpoint" in run or foreign.weight_paths(path)
-        return (run, step) if step is not None and likely and not (path / FOLDER_RECORD).exists() else None
+        if step is None or (path / FOLDER_RECORD).exists():
+            return None
+        return (run, step) if "checkpoint" in run or foreign.weight_paths(path) else None
     if path.suffix == ".pkl":
         return (match[1], int(match[2])) if (match := EDM2_NAME.fullmatch(path.name)) else None
     if match := EMA_PYTORCH_NAME.fullmatch(path.name):
         return "ema", int(match[2])
-    if path.suffix not in SUFFIXES or foreign.TRAINING_STATE.fullmatch(path.name):
+    if (
+        path.suffix not in SUFFIXES
+        or foreign.TRAINING_STATE.fullmatch(path.name)
+        or foreign.SHARD.search(path.name)
+    ):
         return None
     if path.name.startswith(f"{RESULT_PREFIX}-") and not parse_snapshot_name(path.name):
         return None
@@ -164,13 +169,13 @@ def find_snapshots(folder: Path, options: ReadOptions) -> list[Snapshot]:
         check_alike(first, other)
         if (other.kind, other.run) != (first.kind, first.run):
             raise PosthocError(
-                f"{first.path} and {other.path} are of two runs with the same name. Move one to another folder."
+                f"{first.path} and {other.path} are of two runs with the same name. Move one away."
             )
     if unsure := [snapshot for snapshot in snapshots if not snapshot.certain]:
         batch = options.training_batch
         warn(
-            f"the time of {len(unsure)} snapshots is known only to the thousand; {unsure[0].path.name} is taken "
-            f"to be at {unsure[0].time:,} samples. "
+            f"the time of {len(unsure)} snapshots is known only to the thousand; {unsure[0].path.name} "
+            f"is taken to be at {unsure[0].time:,} samples. "
             + (f"Several multiples of {batch} fit its name." if batch else "--training_batch may settle it.")
         )
     return _without_twins(snapshots)

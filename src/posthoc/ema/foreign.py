@@ -16,11 +16,11 @@ EDM2_NAME = re.compile(r"(.*)-(\d+)-(\d+\.\d+)\.pkl")
 EMA_PYTORCH_NAME = re.compile(r"(\d+)\.(\d+)\.pt")
 TRAINING_STATE = re.compile(
     r"(optimizer|scheduler|sampler|scaler|rng_state|random_states|custom_checkpoint|training_args|trainer_state)"
-    r"(_\d+)?\.\w+|global_step\d+"
+    r"(_\d+)?\.\w+|global_step\d+|posthoc_averager\.safetensors"
 )
 _LABELLED_STEP = re.compile(r"(?:global_?)?(?:step|iter(?:ation)?)s?[=_-]?(\d+)", re.IGNORECASE)
 _LAST_NUMBER = re.compile(r"(?<![\d.])\.?(\d+)(k?)\D*$")
-_SHARD = re.compile(r"-\d{5}-of-\d{5}")
+SHARD = re.compile(r"-\d{5}-of-\d{5}")
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def checkpoint_file(file: TensorFile, run: str, named_step: int | None) -> Snaps
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    """A model folder's weight files and shard indexes, also in subfolders; safetensors where there is a choice."""
+    """The weight files and shard indexes in a model's folder and subfolders, safetensors by preference."""
     found = []
     # An average that the training kept beside the weights is not a plain checkpoint.
     parts = [path for path in sorted(folder.iterdir()) if path.is_dir() and not path.name.endswith("_ema")]
@@ -131,7 +131,7 @@ def weight_paths(folder: Path) -> list[Path]:
         paths = [path for path in sorted(part.iterdir()) if _is_part_of_model(path) and path.is_file()]
         weights = [path for path in paths if path.name.removesuffix(INDEX).endswith(SUFFIXES)]
         indexed = any(path.name.endswith(INDEX) for path in weights)
-        weights = [path for path in weights if not (indexed and _SHARD.search(path.name))]
+        weights = [path for path in weights if not (indexed and SHARD.search(path.name))]
         found += [path for path in weights if ".safetensors" in path.name] or weights
     return found
 

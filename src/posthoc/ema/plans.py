@@ -44,7 +44,7 @@ class Target:
         """Why the result may be poor and what would help, if it may."""
         where = f"at {self.time:,} {self.latest.unit}"
         if self.error is None:
-            return f"the plain weights {where} were not stored, so they are estimated from the snapshots near them."
+            return f"the plain weights {where} were not stored, so they are estimated."
         if self.error <= POOR_ERROR:
             return None
         if self.solver == "paper":

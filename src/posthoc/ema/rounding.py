@@ -33,8 +33,9 @@ def main_dtype(snapshot: Snapshot) -> str:
 
 
 def _places(snapshot: Snapshot) -> list[tuple[str, int, int]]:
-    names = [n for n, e in snapshot.entries.items() if snapshot.is_averaged(n) and e.dtype in _FRACTION_BITS]
-    names.sort()
+    dtype = main_dtype(snapshot)
+    names = sorted(n for n, e in snapshot.entries.items() if snapshot.is_averaged(n) and e.dtype == dtype)
+    names = names if dtype in _FRACTION_BITS else []
     ends = np.cumsum([0, *(snapshot.entries[name].numel for name in names)])
     places = []
     for position in np.unique(np.arange(_PLACES) * ends[-1] // _PLACES) if ends[-1] else ():

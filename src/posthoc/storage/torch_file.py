@@ -46,7 +46,9 @@ def _load_unzipped(path: Path, data: Bytes) -> Any:
         pickles.append(text)
     storages: dict[str, Storage] = {}
 
-    def measure(reference: Any) -> Storage:
+    def measure(reference: Any) -> Any:
+        if reference[0] == "module":  # A module's class, with its source text.
+            return reference[1]
         dtype = storage_dtype(reference[1])
         return storages.setdefault(reference[2], Storage(path, 0, reference[4] * ITEM_SIZES[dtype], dtype))
 
@@ -56,7 +58,7 @@ def _load_unzipped(path: Path, data: Bytes) -> Any:
         position += 8 + storages[key].nbytes
     if position > len(data):
         raise DamagedFile(path, "it is cut short")
-    return InertUnpickler(pickles[3], lambda reference: storages[reference[2]]).load()
+    return InertUnpickler(pickles[3], measure).load()
 
 
 def _state_dicts(value: Any, key: str = "", depth: int = 0) -> Iterator[tuple[str, dict[str, Entry]]]:
