@@ -35,6 +35,10 @@ SETTINGS = [
     "sweep.autoguidance=false",
     "sweep.final_images=1000",
     f"sweep.budget={BUDGET}",
+    # A short sampler keeps the grid affordable on a CPU.
+    "sample.steps=4",
+    "sample.sigma_min=0.1",
+    "sample.sigma_max=10",
 ]
 
 

@@ -19,7 +19,7 @@ def tiny():
         ),
         *("loss.label_dropout=0.1", "data.holdout=50", "sample.steps=2", "sweep.enabled=false"),
         *("sweep.stds=[0.025,0.05,0.1,0.2]", "sweep.times=[0.5,1]", "sweep.autoguidance=true"),
-        *("sweep.budget=300", "sweep.final_images=101", "sweep.screen_images=20", "sweep.pictures=3"),
+        *("sweep.budget=300", "sweep.final_images=41", "sweep.screen_images=20", "sweep.pictures=3"),
         "sweep.reference_images=300",
     ]
 

@@ -39,7 +39,7 @@ def test_the_best_point_outlives_resume_and_pruning_and_is_scored_again(
 
 
 def test_scoring_changes_no_weights_and_sharded_ranks_score_alike(cli, tiny, tmp_path):
-    train = ["train", "digits", *tiny, "train.samples=192", "data.holdout=20"]
+    train = ["train", "digits", *tiny, "train.samples=128", "data.holdout=20"]
     cli(*train, "--out", tmp_path / "plain").ok()
     cli(*train, *SCORING, "--out", tmp_path / "scored").ok()
     plain, scored = (RunFolder(tmp_path / name) for name in ("plain", "scored"))

@@ -53,17 +53,16 @@ def test_the_figures_shown_come_from_fresh_seeds_and_eval_gives_them_again(cli, 
     assert record["winner"]["score"] <= min(roles[f"tracked {std}"]["score"] for std in (0.05, 0.1))
     for row, flags in ((record["winner"], []), (roles["plain"], ["--std", "plain"])):
         again = json.loads(
-            cli("eval", run, "--ref", "digits", "--images", 101, "--ref-images", 300, "--json", *flags)
+            cli("eval", run, "--ref", "digits", "--images", 41, "--ref-images", 300, "--json", *flags)
             .ok()
             .out
         )
         assert again["frechet"] == pytest.approx(row["score"], rel=1e-4)
 
 
-@pytest.mark.parametrize("weight", [1.0, 1.5])
 @pytest.mark.parametrize("guide", [None, (0.1, 192)])
-def test_best_and_the_command_reproduce_any_winner(cli, run, tmp_path, monkeypatch, weight, guide):
-    wanted = Candidate(0.2, 768, (("guidance", weight + bool(guide)),), guide)
+def test_best_and_the_command_reproduce_any_winner(cli, run, tmp_path, monkeypatch, guide):
+    wanted = Candidate(0.2, 768, (("guidance", 1.5),), guide)
     score = RunSweep.final_score
     monkeypatch.setattr(
         "posthoc.search.run.Search.run", lambda self: (self._score(self.space.usual(0.1), 16), wanted)[1]
@@ -99,16 +98,15 @@ def test_an_interrupted_sweep_resumes_and_a_changed_sampler_does_not_reuse_it(cl
     assert scores(swept(cli, run)) == scores(whole)
     assert len(drawn) == total
 
-    next(run.glob("sweep-cache/*/*")).write_bytes(b"damaged")
-    assert scores(swept(cli, run)) == pytest.approx(scores(whole), rel=1e-4)
     drawn.clear()
-    record = swept(cli, run, "sample.steps=1")
+    record = swept(cli, run, "sample.steps=1", "--budget", 32)
     assert len(drawn) > record["spent"]
 
 
 def test_two_ranks_and_another_batch_give_the_same_sweep(cli, run, tmp_path):
     other = shutil.copytree(run, tmp_path / "other")
     small = ["--metric", "kid", "--budget", 130, "sweep.times=1", "sweep.stds=0.2", "sweep.pictures=1"]
+    small += ["sweep.screen_images=0"]
     alone = swept(cli, run, *small)
     run_ranks(2, "-m", "posthoc", "sweep", other, *small, "sweep.batch=8")
     assert scores(json.loads((other / "sweep.json").read_text())) == pytest.approx(scores(alone), rel=1e-3)

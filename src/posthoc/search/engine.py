@@ -11,9 +11,9 @@ from posthoc.search.space import Candidate, Move, Space
 Measure = Callable[[Candidate, int], Estimate]
 """The score on the first so many shared samples; lower is better. More samples extend fewer."""
 
-_EXPLORING_SHARE = 0.6
-_CLIMBING_SHARE = 0.9
-"""The first round may go on this far while its leader still has neighbours to try."""
+_EXPLORING_SHARE = 0.45
+_CLIMBING_SHARE = 0.75
+"""The first round may go on this far while its leader, or a close rival, has neighbours to try."""
 
 
 @dataclass(frozen=True)
@@ -131,19 +131,19 @@ class Search:
         return last is not None and own is not None and last.beats(own)
 
     def _explore(self, size: int, total: int) -> None:
-        moves: dict[Candidate, Move] = {}
-        while found := self._next_step(size, moves):
-            origin, move, candidate = found
-            share = _CLIMBING_SHARE if origin == self.ranked(size)[0] else _EXPLORING_SHARE
+        gains: dict[Move, float] = {}
+        while found := self._next_step(size, gains):
+            origin, (axis, step), candidate = found
+            scores, leaders = self.rounds[size], self.ranked(size)[:3]
+            leading = origin in leaders and not scores[leaders[0]].beats(scores[origin])
+            share = _CLIMBING_SHARE if leading else _EXPLORING_SHARE
             if not self._affords(size, total if size == self.budget.most else share * total):
                 return
-            moves[candidate] = move
-            self._score(candidate, size)
+            gain = scores[origin].value - self._score(candidate, size).value
+            gains[axis, step], gains[axis, -step] = gain, -gain
 
-    def _next_step(
-        self, size: int, moves: Mapping[Candidate, Move]
-    ) -> tuple[Candidate, Move, Candidate] | None:
-        """From the best candidate that has an untried neighbour to that neighbour."""
+    def _next_step(self, size: int, gains: Mapping[Move, float]) -> tuple[Candidate, Move, Candidate] | None:
+        """From the best candidate that has untried neighbours, by the move that last gained most."""
         for origin in self.ranked(size):
             untried = [
                 (origin, move, other)
@@ -151,8 +151,7 @@ class Search:
                 if other not in self.rounds[size] and not self._undertrained(other)
             ]
             if untried:
-                # A step that led to a leader is likely to be worth taking again.
-                return next((step for step in untried if step[1] == moves.get(origin)), untried[0])
+                return max(untried, key=lambda step: gains.get(step[1], 0.0))
         return None
 
     def _race(self, size: int, limit: int) -> Candidate:

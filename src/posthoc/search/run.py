@@ -31,6 +31,7 @@ from posthoc.training.folder import RunFolder
 DEFAULT_BUDGET = 8000
 _FEWEST_IMAGES = 16
 _TIMED_IMAGES = 64
+_FEW_REAL_IMAGES = 1000
 
 
 @dataclass
@@ -178,7 +179,13 @@ class RunSweep:
 
     def _cautions(self, metric: dict[str, Any]) -> list[str]:
         if metric["name"] == "loss":
-            return [f"Fresh samples are new noise on the same {metric['held_out_items']} held-out items."]
+            notes = [f"Fresh samples are new noise on the same {metric['held_out_items']} held-out items."]
+            if self.data and (count := len(self.data.reference)) < _FEW_REAL_IMAGES:
+                notes.append(
+                    f"With {count} images a Frechet distance means little, so candidates are ranked by "
+                    "held-out loss at fixed noise. `--metric kid` scores samples."
+                )
+            return notes
         width = len(self.scorer.reference.moments.mean)
         if (
             metric["name"] == "frechet"
