@@ -137,24 +137,48 @@ def pack(out: Path, **source: Any) -> None:
 @_takes_data
 @click.option("--vae", metavar="NAME|FOLDER", help="Cache the latents of this diffusers AutoencoderKL.")
 @click.option("--edm2-pixels", is_flag=True, help="Feed the VAE pixels in [0, 1], as EDM2 does, not [-1, 1].")
+@click.option("--tokenizer", metavar="MODEL", help="Cache the tokens of this tokenizer.")
+@click.option("--text-encoder", metavar="NAME|FOLDER", help="Cache this model's features of the captions.")
+@click.option("--text-length", type=click.IntRange(2, 4096), help="As model.text_length. [default: 64]")
+@click.option("--truncate-text", is_flag=True, help="As model.truncate_text.")
 @click.option("--flip", is_flag=True, help="Also encode mirror images, for data.flip=true.")
 @click.option("--batch", type=click.IntRange(1), default=32, show_default=True)
 @click.option("--device", default="auto", show_default=True)
 @_skip_bad
 @_json
-def encode(vae: str | None, edm2_pixels: bool, batch: int, device: str, as_json: bool, **source: Any) -> None:
+def encode(
+    vae: str | None,
+    edm2_pixels: bool,
+    tokenizer: str | None,
+    text_encoder: str | None,
+    text_length: int | None,
+    truncate_text: bool,
+    batch: int,
+    device: str,
+    as_json: bool,
+    **source: Any,
+) -> None:
     """Cache encodings, keyed by the data and the encoder."""
+    from posthoc.config.opening import open_base
     from posthoc.data.encoded import entries_of
     from posthoc.data.sources import open_data
     from posthoc.data.vae import Vae
     from posthoc.distributed import choose_device
+    from posthoc.nets.text import DEFAULT_LENGTH, TextEncoder
+    from posthoc.tasks.tokenizer import as_tokens, autoencoder_of
 
-    if not vae:
-        raise PosthocError("name an encoder, such as --vae stabilityai/sd-vae-ft-mse.")
+    if not (vae or tokenizer or text_encoder):
+        raise PosthocError("name an encoder, such as --vae stabilityai/sd-vae-ft-mse, or a --tokenizer.")
     where = choose_device(device)
     dataset = open_data(_config(**source, memory=0)).reference
     if vae:
         dataset = Vae.load(vae, where, black=0 if edm2_pixels else -1).cached(dataset, batch)
+    if text_encoder:
+        text = TextEncoder(text_encoder, text_length or DEFAULT_LENGTH, truncate_text)
+        text.model.to(where)
+        dataset = text.cached(dataset)
+    if tokenizer:
+        dataset = as_tokens(dataset, autoencoder_of(open_base(tokenizer), tokenizer).to(where), batch)
     caches = [
         {"path": str(entry.folder), "keys": list(entry.arrays), "bytes": entry.size, "reused": entry.reused}
         for entry in entries_of(dataset)

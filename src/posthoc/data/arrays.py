@@ -16,6 +16,7 @@ import numpy as np
 
 from posthoc.data.limits import MAX_ARRAY_BYTES
 from posthoc.data.listing import Listing
+from posthoc.data.muse import is_token_array, list_token_array
 from posthoc.errors import PosthocError, suggestion
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
@@ -196,6 +197,8 @@ def list_numpy(path: Path) -> Listing:
             arrays.append(load_npy(file))
         except ValueError as error:
             raise PosthocError(f"{file} {error}.") from None
+    if is_token_array(arrays[0]) and not beside:
+        return list_token_array(path, arrays[0])
     return list_array(path, arrays[0], arrays[1] if beside else None)
 
 

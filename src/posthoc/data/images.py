@@ -1,4 +1,4 @@
-"""Data sets of still images and of ready-made latents."""
+"""Data sets of still images and of ready-made latents and tokens."""
 
 from collections.abc import Callable, Sequence
 
@@ -103,6 +103,21 @@ class Latents(Listed):
             except Unusable as error:
                 raise self.failure(index, error) from None
         return {"latent": torch.from_numpy(np.stack(latents))}
+
+
+class Tokens(Listed):
+    """Ready-made tokens: the rows of an (N, 1, H, W) array."""
+
+    loading = "inline"
+
+    def __init__(self, listing: Listing, usable: np.ndarray, hashes: np.ndarray, spec: DataSpec) -> None:
+        super().__init__(listing, usable, hashes)
+        self.spec = spec
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        assert self.listing.array is not None
+        rows = self.listing.array[self.usable[np.asarray(indices)], 0]
+        return {"tokens": torch.from_numpy(rows.astype(np.int64))}
 
 
 class RandomBackground(View):

@@ -9,7 +9,7 @@ import numpy as np
 from posthoc.data.clips import Clips
 from posthoc.data.config import DataConfig, SetConfig
 from posthoc.data.decoding import Preparation, Trait
-from posthoc.data.images import Images, Latents, with_background
+from posthoc.data.images import Images, Latents, Tokens, with_background
 from posthoc.data.listing import Listing
 from posthoc.data.locate import list_path
 from posthoc.data.survey import Survey, survey
@@ -50,13 +50,13 @@ class Inventory:
 
     def _unlabelled(self, shape: DataSpec, memory: int) -> Dataset:
         options, items = self.options, (self.listing, self.usable, self.facts["hash"])
-        if self.listing.kind == "latents":
+        if (kind := self.listing.kind) in ("latents", "tokens"):
             if options.flip or options.transforms:
                 raise PosthocError(
-                    f"{self.listing.origin} holds latents, which cannot be flipped or transformed. "
+                    f"{self.listing.origin} holds {kind}, which cannot be flipped or transformed. "
                     "Set data.flip=false and no data.transforms."
                 )
-            return Latents(*items, shape)
+            return (Latents if kind == "latents" else Tokens)(*items, shape)
 
         def pixels(preparation: Preparation) -> Dataset:
             if not self.frames:
@@ -142,6 +142,10 @@ def choose_shape(inventories: list[Inventory], config: DataConfig) -> tuple[Data
     facts = np.concatenate([inventory.facts for inventory in inventories])
     height, width = int(facts["height"][0]), int(facts["width"][0])
     uniform = bool((facts["height"] == height).all() and (facts["width"] == width).all())
+    if inventories[0].listing.kind == "tokens":
+        if not uniform:
+            raise PosthocError(f"the tokens of {origins} differ in shape.")
+        return DataSpec(channels=1, height=height, width=width, kind="tokens"), None
     if inventories[0].listing.kind == "latents":
         if not uniform or len(set(facts["depth"])) > 1:
             raise PosthocError(f"the latents of {origins} differ in shape.")

@@ -22,7 +22,7 @@ class Listing:
     names: Sequence[str]
     store: Store | None = None
     array: np.ndarray | None = None
-    kind: Literal["images", "latents", "clips"] = "images"
+    kind: Literal["images", "latents", "clips", "tokens"] = "images"
     frames: dict[str, list[str]] = field(default_factory=dict)
     """The members of each clip that is a folder of frames."""
     prepared: bool = False

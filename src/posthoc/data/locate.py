@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from posthoc.data import arrays, layouts
+from posthoc.data import arrays, layouts, muse
 from posthoc.data.columnar import list_columnar
 from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.listing import Listing
@@ -152,6 +152,8 @@ def _list_containers(origin: Path, files: list[Path], options: SetConfig, config
         return arrays.list_numpy(files[0])
     parts: list[Store] = [Zip(file) if kind == "zip" else Tar(file) for file in files]
     store = parts[0] if kind == "zip" and len(parts) == 1 else Shards(origin, parts)
+    if muse.has_token_members(store):
+        return muse.list_token_members(store)
     if any(name.endswith("frame_paths.json") for name in store.names):
         return layouts.list_frame_zips(store)
     if kind == "zip" and len(parts) > 1:

@@ -2,4 +2,8 @@
 
 BUILT_IN_TASKS = {
     "diffusion": "posthoc.tasks.diffusion.Diffusion",
+    "finetune": "posthoc.tasks.finetune.Finetune",
+    "tokenizer": "posthoc.tasks.tokenizer.Tokenizer",
+    "masked": "posthoc.tasks.masked.Masked",
+    "style": "posthoc.tasks.style.Style",
 }

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from posthoc.data.types import Batch, DataSpec
+from posthoc.errors import PosthocError
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.training.phase import Phase, Step
@@ -98,6 +99,10 @@ class Task(ABC):
     def takes_prompts(self) -> bool:
         return False
 
+    def completed(self, settings: Any) -> Any:
+        """The sample settings with those defaults filled in that depend on the model."""
+        return settings
+
     def check_sampling(self, settings: Any) -> None:  # noqa: B027
         """Raises if something that only sampling needs is missing. A run then trains without sampling."""
 
@@ -131,9 +136,18 @@ class Task(ABC):
         """Plain values, found while building, that building again will need, such as a base's hash."""
         return {}
 
+    def use_base(self, base: "Model | None" = None, force: bool = False) -> None:
+        """For an adapter: check and take up `base`, by default the one that it was trained on."""
+        if base is not None:
+            raise PosthocError("this model is not an adapter, so it takes no base.")
+
     def own_state(self, network: str) -> dict[str, Tensor]:
         """The tensors that a stored model must carry, because building the task does not restore them."""
         return self.networks[network].state_dict()
+
+    def plain_state(self) -> dict[str, Tensor]:
+        """The main network's weights as code without posthoc would load them."""
+        return self.main.state_dict()
 
     def frozen_state(self, network: str) -> dict[str, Tensor]:
         """The part of `own_state` that is not trained, and that snapshots therefore lack."""

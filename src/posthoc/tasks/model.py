@@ -15,6 +15,7 @@ from posthoc.schema import Section
 from posthoc.storage.atomic import atomic_path, write_json
 from posthoc.storage.tensors import write_tensors
 from posthoc.tasks.base import Task
+from posthoc.tasks.pictures import Picture, picture_condition
 
 MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 1
 
@@ -42,14 +43,18 @@ class Model:
         *,
         label: int | str | None = None,
         prompt: str | Sequence[str] | None = None,
+        image: Picture | None = None,
+        mask: Picture | None = None,
         batch: int = 64,
         **settings: Any,
     ) -> Tensor:
         """One uint8 image (C, H, W) or clip (C, T, H, W) a seed, stacked, on the CPU.
 
         Without `label` or `prompt`, seeds take the classes in turn. `settings` override the stored ones.
+        A masked model keeps `image` and fills in where `mask` is white; both are files or tensors.
         """
         condition = self.condition(seeds, label, prompt)
+        condition |= picture_condition(self.task.image_shape, len(seeds), image, mask)
         return torch.cat([images for _, images in self.batches(seeds, condition, batch, **settings)])
 
     def with_settings(self, **changes: Any) -> "Model":
@@ -69,7 +74,10 @@ class Model:
             raise PosthocError("give a class or a prompt, not both.")
         if label is not None:
             # A seed equal to the class's number has that class's turn.
-            return self.task.condition([self._class_number(label)] * len(seeds))
+            if not (condition := self.task.condition([self._class_number(label)] * len(seeds))) and seeds:
+                hint = " Give a prompt." if self.task.takes_prompts else ""
+                raise PosthocError(f"this model takes no class.{hint}")
+            return condition
         if prompt is None:
             return self.task.condition(seeds)
         if not self.task.takes_prompts:

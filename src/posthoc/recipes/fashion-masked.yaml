@@ -1,0 +1,35 @@
+# Text-conditioned MUSE on Fashion-MNIST; minutes on a CPU: model.tokenizer=RUN
+recipe: masked
+data:
+  path: fashion-mnist
+  resolution: 28
+  captions: "a {class}"
+model:
+  width: 64
+  depth: 4
+  heads: 4
+  dropout: 0
+  text_encoder: google-t5/t5-small
+  text_length: 12
+optimizer:
+  lr: 0.003
+schedule:
+  kind: inverse_sqrt
+  warmup: 2k
+  decay_start: 32k
+train:
+  samples: 96k
+  batch: 32
+sample:
+  steps: 8
+preview:
+  every: 24k
+score:
+  every: 24k
+  images: 200
+  final_images: 400
+sweep:
+  budget: 3000
+  final_images: 500
+  stds: [0.02, 0.05, 0.1, 0.15]
+  times: [1]

@@ -1,0 +1,163 @@
+"""Training a VQ autoencoder (van den Oord et al. 2017), whose codes a masked model then predicts."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.data.encoded import encode_images, weights_fingerprint
+from posthoc.data.parallel import chunks
+from posthoc.data.types import Batch, Dataset
+from posthoc.errors import PosthocError
+from posthoc.metrics.reference import shuffled
+from posthoc.nets.vq import Autoencoder, AutoencoderConfig
+from posthoc.schema import Count, Section
+from posthoc.seeding import Noise
+from posthoc.tasks.base import Setup, Task
+from posthoc.training.phase import Phase, Step
+
+if TYPE_CHECKING:
+    from posthoc.data.sources import Data
+    from posthoc.tasks.model import Model
+
+_DIAGNOSED = 512
+
+
+class TokenizerLoss(Section):
+    commitment: NonNegativeFloat = 0.25
+    """The pull of the encoder toward its codes. The codes' pull toward the encoder has weight 1."""
+    revive_after: Count = 1000
+    """Samples for which a code may go unused before it is moved to where it is needed; 0 is never."""
+
+
+class Tokenizer(Task):
+    ModelConfig = AutoencoderConfig
+    LossConfig = TokenizerLoss
+    # Revival writes single rows of the codebook, so it stays whole on every rank.
+    eager = ("autoencoder",)
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        spec = setup.spec
+        if spec.frames or spec.kind != "pixels":
+            raise PosthocError(
+                f"a tokenizer trains on images, and this data holds {'clips' if spec.frames else spec.kind}."
+            )
+        self.objective: TokenizerLoss = setup.loss
+        self.image_shape = (spec.channels, spec.height, spec.width)
+        self.autoencoder = self.networks["autoencoder"] = Autoencoder(setup.model, spec.channels)
+        self.autoencoder.check_images(*self.image_shape)
+        # Samples since each code was last used. As a buffer, it is part of every checkpoint.
+        self.autoencoder.register_buffer("idle", torch.zeros(setup.model.codes, dtype=torch.int64))
+        self._seen: list[tuple[Tensor, Tensor]] = []
+        self._examples: Dataset | None = None
+
+    def phases(self) -> list[Phase]:
+        return [Phase("tokenizer", ("autoencoder",), self._loss)]
+
+    def _loss(self, batch: Batch, step: Step) -> Tensor:
+        network = self.autoencoder
+        pixels = network.scaled(batch["image"])
+        latents = network.latents(pixels)
+        tokens = network.nearest(latents)
+        codes = network.vq.quantize.embedding(tokens)
+        decoded = network.pixels(latents + (codes - latents).detach())
+        error = (decoded.float() - pixels).square().flatten(1).mean(1)
+        to_encoder = (codes - latents.detach()).square().mean(-1).flatten(1)
+        to_codes = (latents - codes.detach()).square().flatten(1).mean(1)
+        worst = latents.detach().flatten(1, 2)[torch.arange(len(tokens)), to_encoder.argmax(1)]
+        self._seen.append((tokens.flatten(), worst))
+        step.log("reconstruction", error)
+        return error + to_encoder.mean(1) + self.objective.commitment * to_codes
+
+    def after_step(self, phase: Phase, time: int) -> None:
+        """Move codes that have long been unused onto the batch's worst-served latents, one an image."""
+        tokens, worst = (torch.cat(parts) for parts in zip(*self._seen, strict=True))
+        self._seen.clear()
+        idle, codebook = self.autoencoder.get_buffer("idle"), self.autoencoder.codebook
+        used = distributed.total(torch.zeros_like(idle).index_fill_(0, tokens, 1)) > 0
+        homes = distributed.gather(worst)
+        idle.add_(len(homes)).masked_fill_(used, 0)
+        if not self.objective.revive_after:
+            return
+        homes = homes[homes.isfinite().all(1)]
+        dead = (idle >= self.objective.revive_after).nonzero()[: len(homes), 0]
+        codebook[dead] = homes[: len(dead)].to(codebook.dtype)
+        idle[dead] = 0
+
+    def held_out_loss(self, batch: Batch, noise: Noise) -> Tensor:
+        """The mean squared error of the 8-bit reconstruction, with white at 1."""
+        return _squared_error(
+            batch["image"], self.autoencoder.decode(self.autoencoder.encode(batch["image"]))
+        )
+
+    def prepare(self, data: "Data") -> "Data":
+        self._examples = data.held_out or data.reference
+        return data
+
+    def _real(self, count: int) -> Tensor:
+        assert self._examples, "prepare() comes first"
+        return self._examples.load(shuffled(len(self._examples))[:count])["image"].to(self.device)
+
+    def diagnose(self) -> dict[str, float]:
+        images, network = self._real(_DIAGNOSED), self.autoencoder
+        tokens, errors = [], []
+        for part in chunks(len(images), 32):
+            tokens.append(network.encode(images[part.start : part.stop]))
+            errors.append(_squared_error(images[part.start : part.stop], network.decode(tokens[-1])))
+        counts = torch.cat(tokens).flatten().bincount(minlength=network.config.codes)
+        return {
+            "psnr": -10 * math.log10(max(float(torch.cat(errors).mean()), 1e-10)),
+            "codebook_use": float((counts > 0).float().mean()),
+            "perplexity": float(torch.special.entr(counts / counts.sum()).sum().exp()),
+        }
+
+    def condition(self, seeds: Sequence[int]) -> Batch:
+        return {}
+
+    def sample(self, seeds: Sequence[int], condition: Batch, settings: Section) -> Tensor:
+        """The reconstruction of `image`, or without one the decoding of random codes."""
+        network = self.autoencoder
+        if "mask" in condition:
+            raise PosthocError("a tokenizer only reconstructs. Filling in a mask takes a masked model.")
+        if "image" in condition:
+            return network.decode(network.encode(condition["image"]))
+        grid = (side // network.config.factor for side in (self.spec.height, self.spec.width))
+        return network.decode(self.noise(seeds).integers("tokens", network.config.codes, *grid))
+
+    def preview(self, seeds: Sequence[int], settings: Section) -> Tensor:
+        """Each real image, with its reconstruction to the right."""
+        images = self._real(len(seeds))
+        return torch.cat([images, self.sample(seeds, {"image": images}, settings)], dim=-1)
+
+
+def _squared_error(images: Tensor, decoded: Tensor) -> Tensor:
+    return ((decoded.float() - images.float()) / 255).square().flatten(1).mean(1)
+
+
+def autoencoder_of(model: "Model", name: str) -> Autoencoder:
+    """The tokenizer that `model` is, or that it was trained with."""
+    found = [network for network in model.task.networks.values() if isinstance(network, Autoencoder)]
+    if not found:
+        raise PosthocError(f"{name} is a {model.blueprint['task']} model, not a tokenizer.")
+    # Only training the tokenizer itself counts how long its codes were idle.
+    if hasattr(found[0], "idle"):
+        del found[0].idle
+    return found[0].requires_grad_(False)
+
+
+def tokenizer_hash(network: Autoencoder) -> Tensor:
+    """16 bytes that change with whatever changes the tokens."""
+    fingerprint = weights_fingerprint(network.vq, "tokenizer", network.config.black, network.config.groups)
+    return torch.tensor(list(bytes.fromhex(fingerprint)), dtype=torch.uint8)
+
+
+def as_tokens(dataset: Dataset, network: Autoencoder, batch: int = 32) -> Dataset:
+    """`dataset` as tokens, from the cache."""
+    fingerprint = tokenizer_hash(network).numpy().tobytes().hex()
+    dtype = torch.int16 if network.config.codes <= 2**15 else torch.int32
+    return encode_images(dataset, fingerprint, lambda x: {"tokens": network.encode(x).to(dtype)}, batch)
