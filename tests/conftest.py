@@ -41,7 +41,7 @@ class Outcome:
 
     def refused(self, *phrases):
         assert self.code != 0
-        assert self.err.lower().count("error:") == 1, self.err
+        assert sum(line.lower().startswith("error:") for line in self.err.splitlines()) == 1, self.err
         for phrase in phrases:
             assert phrase in self.err
 

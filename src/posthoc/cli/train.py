@@ -44,4 +44,4 @@ def command(recipe: str, overrides: tuple[str, ...], out: Path | None, check: bo
     # Frees the optimizer state and the averages before the sweep loads its own networks.
     del trainer
     if finished and launch.config.sweep.enabled:
-        sweep_and_print(folder)
+        sweep_and_print(folder, device=launch.config.train.device)

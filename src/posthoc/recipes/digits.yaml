@@ -3,9 +3,9 @@ task: diffusion
 data:
   path: digits
 model:
-  channels: 24
-  multipliers: [1, 2]
-  blocks: 1
+  channels: 32
+  multipliers: [1, 1]
+  blocks: 0
   attention: []
 loss:
   log_sigma_mean: -0.4
@@ -18,9 +18,13 @@ schedule:
   warmup: 2k
   decay_start: 16k
 train:
-  samples: 128k
+  samples: 160k
   batch: 64
 sample:
   steps: 10
   sigma_min: 0.02
   sigma_max: 20
+sweep:
+  budget: 8000
+  times: [1]
+  autoguidance: false

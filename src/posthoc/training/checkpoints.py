@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -144,7 +145,9 @@ class Checkpoints:
         tensors = {
             name: self._blank(name, entry.size, entry.properties.dtype) for name, entry in stored.items()
         }
-        dcp.load(tensors, storage_reader=reader, no_dist=not self._shards)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(tensors, storage_reader=reader, no_dist=not self._shards)
         return tensors
 
     def _blank(self, name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:

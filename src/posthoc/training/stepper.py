@@ -1,5 +1,6 @@
 """One training step: each due phase's micro-batches, then its guarded optimizer step."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -37,9 +38,11 @@ def seed_globals(seed: int, device: torch.device) -> None:
 class Guard:
     """One phase's loss scale and count of skipped steps. They stay on the device, so no step waits."""
 
-    def __init__(self, scaled: bool, device: torch.device) -> None:
+    def __init__(self, scaled: bool, weight: float, device: torch.device) -> None:
         self.scaled = scaled
-        self.scale = torch.tensor(_FIRST_LOSS_SCALE if scaled else 1.0, device=device)
+        # A heavily weighted loss starts with less scaling, or its first steps would all overflow.
+        first = _FIRST_LOSS_SCALE / 2 ** round(math.log2(max(weight, 1)))
+        self.scale = torch.tensor(first if scaled else 1.0, device=device)
         self.skipped, self.skipped_in_a_row, self.clean_steps = torch.zeros(
             3, dtype=torch.int64, device=device
         )
@@ -73,7 +76,9 @@ class Stepper:
         self.task, self.layout, self.optimizers, self.config = task, layout, optimizers, config
         self.device = layout.device
         self.phases = [phase for phase in task.phases() if optimizers.keys() & phase.networks]
-        self.guards = {phase.name: Guard(config.precision == "fp16", self.device) for phase in self.phases}
+        self.guards = {
+            phase.name: Guard(config.precision == "fp16", phase.weight, self.device) for phase in self.phases
+        }
         self.meter = Meter(self.device)
 
     def step(self, batch: Batch, time: int) -> None:

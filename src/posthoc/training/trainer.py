@@ -13,7 +13,7 @@ import torch
 from posthoc import distributed
 from posthoc.data.stream import Stream
 from posthoc.ema.averager import Averager
-from posthoc.errors import PosthocError, warn
+from posthoc.errors import warn
 from posthoc.training.background import BackgroundWriter
 from posthoc.training.checkpoints import Checkpoints, newest_whole_checkpoint
 from posthoc.training.config import LoopConfig
@@ -192,11 +192,6 @@ class Trainer:
 
     def _rewind(self) -> Path | None:
         checkpoint = newest_whole_checkpoint(self.folder)
-        if checkpoint is None and self.folder.snapshot_files():
-            raise PosthocError(
-                f"{self.folder.path} has snapshots but no checkpoint, so it cannot be resumed. "
-                "Sweep or sample it as it is, or train in another --out."
-            )
         time = int(checkpoint.name) if checkpoint else 0
         if aside := self.folder.rewind(time, continuing=time < self.config.train.samples):
             self.journal.message(f"What was written after sample {time:,} is set aside in {aside}.")

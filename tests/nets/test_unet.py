@@ -1,0 +1,64 @@
+import pytest
+import torch
+from plain_edm2 import PlainDenoiser
+from safetensors.torch import load_file
+
+import posthoc
+from posthoc.methods.diffusion import HeunConfig, heun_sample, uncertainty_loss, weighted_error
+from posthoc.nets.denoiser import Denoiser
+from posthoc.nets.magnitude import force_weight_norm
+from posthoc.nets.unet import UNet, UNetConfig
+
+SHAPE = {"channels": 8, "multipliers": (1, 2, 3), "blocks": 1, "attention": (4,), "head_channels": 8}
+
+
+def test_loss_and_gradients_match_the_formulas_in_float64():
+    ours = Denoiser(UNet(UNetConfig(**SHAPE), (3, 8, 8), 5))
+    for parameter in ours.parameters():
+        parameter.data = torch.randn_like(parameter)
+    plain = PlainDenoiser(8, 3, 5, **SHAPE).double().eval()
+    plain.load_state_dict(ours.state_dict())
+    clean, noise, sigma, label = (
+        torch.randn(4, 3, 8, 8),
+        torch.randn(4, 3, 8, 8),
+        torch.rand(4) + 0.1,
+        torch.eye(5)[:4],
+    )
+
+    denoised, logvar = ours(clean + sigma.view(-1, 1, 1, 1) * noise, sigma, label, with_logvar=True)
+    loss = uncertainty_loss(weighted_error(denoised, clean, sigma, 0.5), logvar).mean() * clean[0].numel()
+    expected = plain.loss(clean.double(), label.double(), sigma.double(), noise.double())
+    (loss + expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+    for name, parameter in ours.named_parameters():
+        truth = plain.get_parameter(name).grad
+        assert (parameter.grad - truth).norm() < 1e-3 * truth.norm(), name
+
+
+def test_forced_normalisation_leaves_frozen_layers_alone():
+    network = UNet(UNetConfig(**SHAPE), (1, 8, 8), 0)
+    network.emb_noise.weight.data.fill_(3)
+    network.out_conv.requires_grad_(False).weight.data.fill_(3)
+    force_weight_norm(network)
+    assert network.emb_noise.weight.mean().item() == pytest.approx(1, abs=1e-3)
+    assert (network.out_conv.weight == 3).all()
+
+
+def test_edm2_s_has_the_published_size():
+    with torch.device("meta"):
+        network = UNet(UNetConfig(), (4, 64, 64), 1000)
+    assert round(sum(parameter.numel() for parameter in network.parameters()) / 1e6) == 280
+
+
+@torch.no_grad()
+def test_network_and_sampler_reproduce_edm2(edm2_fashion):
+    probe = load_file(edm2_fashion / "expected/network-probe.safetensors")
+    network = posthoc.load(
+        edm2_fashion / "snapshots/network-snapshot-0000065-0.100.pkl", device="cpu"
+    ).task.main
+    label = torch.eye(10)[probe["label"]]
+    assert (network(probe["x"], probe["sigma"], label) - probe["denoised"]).abs().max() < 1e-4
+    sampled = heun_sample(
+        lambda x, sigma: network(x, torch.full((len(x),), sigma), label), probe["noise"], HeunConfig()
+    )
+    assert (sampled - probe["sampled"]).abs().max() < 1e-3

@@ -1,0 +1,44 @@
+"""Runs that take a fraction of a second."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from posthoc.training.folder import RunFolder
+
+LOOP = [
+    *("train.batch=8", "train.samples=48", "schedule.warmup=0", "schedule.decay_start=16"),
+    *(
+        "checkpoint.every=16",
+        "snapshot.every=16",
+        "preview.every=0",
+        "preview.count=2",
+        "sweep.enabled=false",
+    ),
+]
+DIGITS = ["digits", *LOOP, "model.channels=8", "model.multipliers=[1,2]", "model.blocks=0", "sample.steps=2"]
+TOYS = Path(__file__).with_name("toys.py")
+
+
+def toy(folder, task="Regression", **params):
+    """Arguments that train a task of toys.py on the digits."""
+    config = folder / "toy.yaml"
+    config.write_text(
+        f"task: {{target: '{TOYS}:{task}', params: {params}}}\n"
+        "data: {path: digits}\noptimizer: {lr: 0.01}\nschedule: {kind: inverse_sqrt}\n"
+    )
+    return [config, *LOOP]
+
+
+def checkpoint(run, index=-1):
+    return load_file(RunFolder(run).checkpoint_folders()[index] / "state.safetensors")
+
+
+def assert_same(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def flat(tensors, prefix=""):
+    return torch.cat([tensors[k].double().flatten() for k in sorted(tensors) if k.startswith(prefix)])

@@ -1,0 +1,148 @@
+"""Real processes over gloo. Several trainings share one launch, since starting one takes seconds."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from ranks import finish, free_port, run_ranks, start_ranks
+from safetensors.torch import load_file
+from tiny import DIGITS, assert_same, checkpoint, flat, toy
+
+import posthoc
+from posthoc.config.launch import Launch
+from posthoc.training.folder import RunFolder
+
+TWENTY_STEPS = [*DIGITS, "train.samples=160", "snapshot.every=80", "snapshot.dtype=float32", "data.flip=true"]
+TWENTY_STEPS += ["model.head_channels=8", "checkpoint.every=80", "checkpoint.keep=3", "train.clip_norm=5"]
+HALF, FSDP = "train.samples=80", "train.parallel=fsdp"
+SCRIPT = """
+import json, sys
+from pathlib import Path
+from posthoc import distributed
+from posthoc.config.launch import Launch
+for out, (recipe, *overrides) in json.loads(sys.argv[1]):
+    Launch.read(recipe, overrides).train(Path(out))
+distributed.stop()
+"""
+
+
+def train(out, recipe, *overrides):
+    Launch.read(str(recipe), overrides).train(out)
+
+
+def train_on_ranks(count, folder, jobs):
+    run_ranks(count, "-c", SCRIPT, json.dumps([(folder / name, job) for name, job in jobs], default=str))
+
+
+def final(run, prefix="denoiser"):
+    return posthoc.reconstruct(run / "snapshots", std=0.05, prefix=prefix)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+
+    def toy_in(name, *task, **params):
+        (folder / "configs" / name).mkdir(parents=True)
+        return toy(folder / "configs" / name, *task, **params)
+
+    duel, odd = toy_in("duel", "Duel"), toy_in("odd", poisoned=[16], spare_on_rank=1)
+    train(folder / "one", *TWENTY_STEPS)
+    train(folder / "one to fsdp", *TWENTY_STEPS, HALF)
+    train(folder / "duel one", *duel)
+    jobs = [
+        ("ddp", [*TWENTY_STEPS, "train.micro_batch=3"]),
+        ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3", HALF]),
+        ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3"]),
+        ("ddp to one", [*TWENTY_STEPS, HALF]),
+        ("fsdp", [*TWENTY_STEPS, FSDP, "train.activation_checkpointing=true"]),
+        ("fsdp resumed", [*TWENTY_STEPS, FSDP, HALF]),
+        ("fsdp resumed", [*TWENTY_STEPS, FSDP]),
+        ("fsdp to one", [*TWENTY_STEPS, FSDP, HALF]),
+        ("one to fsdp", [*TWENTY_STEPS, FSDP]),
+        ("duel ddp", duel),
+        ("duel fsdp", [*duel, FSDP]),
+        ("odd ddp", odd),
+        ("odd fsdp", [*odd, FSDP]),
+    ]
+    train_on_ranks(2, folder, jobs)
+    train(folder / "ddp to one", *TWENTY_STEPS)
+    train(folder / "fsdp to one", *TWENTY_STEPS)
+    return folder
+
+
+def assert_agrees_with_one_rank(run, one):
+    start = {
+        k.removeprefix("networks/denoiser/"): v for k, v in checkpoint(one, 0).items() if "networks/" in k
+    }
+    plain = [posthoc.load(path, std="plain").task.main.state_dict() for path in (run, one)]
+    for ours, theirs in (plain, (final(run), final(one))):
+        assert (flat(ours) - flat(theirs)).norm() < 1e-3 * (flat(theirs) - flat(start)).norm()
+    ours, theirs = (RunFolder(path).read_metrics() for path in (run, one))
+    assert [row["lr"] for row in ours] == [row["lr"] for row in theirs]
+    for name in ("loss", "grad_norm", "param_norm"):
+        assert [row[name] for row in ours] == pytest.approx([row[name] for row in theirs], rel=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "ddp to one", "fsdp to one", "one to fsdp"])
+def test_every_layout_agrees_with_one_rank(runs, layout):
+    assert_agrees_with_one_rank(runs / layout, runs / "one")
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_resuming_on_the_same_layout_changes_no_bit(runs, layout):
+    ours, theirs = (RunFolder(runs / name).snapshot_files()[-3:] for name in (layout, f"{layout} resumed"))
+    for left, right in zip(ours, theirs, strict=True):
+        assert_same(load_file(left), load_file(right))
+
+
+def test_fsdp_stores_a_shard_for_each_rank_and_no_pickle(runs):
+    names = sorted(path.suffix for path in RunFolder(runs / "fsdp").checkpoint_folders()[-1].iterdir())
+    assert names == [".json", ".safetensors", ".safetensors"]
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_several_phases_agree_with_one_rank(runs, layout):
+    ours, theirs = (flat(final(runs / name, "maker")) for name in (f"duel {layout}", "duel one"))
+    assert (ours - theirs).abs().max() < 1e-3
+
+
+def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(runs):
+    for layout in ("ddp", "fsdp"):
+        assert [row["skipped_steps"] for row in RunFolder(runs / f"odd {layout}").read_metrics()] == [
+            0,
+            0,
+            1,
+            1,
+            1,
+            1,
+        ]
+    ddp, fsdp = (flat(final(runs / name, "net")) for name in ("odd ddp", "odd fsdp"))
+    assert (ddp - fsdp).abs().max() < 1e-3
+
+
+def test_two_nodes_under_torchrun(runs, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["-m", "posthoc", "train", *TWENTY_STEPS, "--out", tmp_path]
+    nodes = [
+        subprocess.Popen([*launch, f"--node-rank={node}", *command], stderr=subprocess.PIPE, text=True)
+        for node in range(2)
+    ]
+    finish(nodes)
+    assert [node.returncode for node in nodes] == [0, 0]
+    assert json.loads((tmp_path / "environment.json").read_text())["processes"] == 2
+    assert_agrees_with_one_rank(tmp_path, runs / "one")
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_signal_to_one_rank_ends_all(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(os.environ, "TOY_SIGNAL", f"{name}@16")
+    processes = start_ranks(2, "-m", "posthoc", "train", *toy(tmp_path), "--out", tmp_path / "run")
+    outputs = finish(processes)
+    assert [process.returncode for process in processes] == ([143, 143] if name == "SIGTERM" else [1, -9]), (
+        outputs
+    )
+    assert int(RunFolder(tmp_path / "run").checkpoint_folders()[-1].name) == (24 if name == "SIGTERM" else 16)
