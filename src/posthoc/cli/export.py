@@ -11,16 +11,27 @@ from posthoc.cli.terminal import say
 
 @click.command("export")
 @click.argument("name", metavar="MODEL")
-@click.option("--to", "form", type=click.Choice(["safetensors"]), required=True, help="The format.")
+@click.option("--to", "form", type=click.Choice(["diffusers", "lora", "safetensors"]), required=True)
 @click.option(
     "--out", type=click.Path(path_type=Path), required=True, help="A folder, or one file NAME.safetensors."
 )
+@click.option(
+    "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32", show_default=True
+)
 @model_options
-def command(name: str, form: str, out: Path, **choice: Any) -> None:
-    """Write a model for use elsewhere, with a model card."""
+def command(name: str, form: str, out: Path, dtype: str, **choice: Any) -> None:
+    """Write a model for use elsewhere, with a model card.
+
+    \b
+    diffusers    a fine-tune as a pipeline folder, any LoRA merged
+    lora         a fine-tune's adapter, for diffusers and peft
+    safetensors  any model: a folder for posthoc.load, or one file with the main network's weights
+    """
+    import torch
+
     from posthoc import distributed
     from posthoc.integrations.export import export
 
     model = open_chosen_model(name, **choice)
-    card = distributed.on_rank0(lambda: export(model, form, out))
+    card = distributed.on_rank0(lambda: export(model, form, out, getattr(torch, dtype)))
     say(f"Wrote {out}\nModel card: {card}")

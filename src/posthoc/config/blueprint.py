@@ -93,6 +93,7 @@ class Blueprint(TaskSections):
             module.eval()
             if name not in trained:
                 module.requires_grad_(False)
+        sections["sample"] = task.completed(sections["sample"])
         complete = {key: section.model_dump(mode="json") for key, section in sections.items()}
         return Model(
             task, sections["sample"], self.model_dump(mode="json") | complete | {"facts": task.facts()}

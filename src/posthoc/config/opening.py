@@ -13,8 +13,11 @@ from posthoc import distributed
 from posthoc.config.blueprint import Blueprint
 from posthoc.config.edm2 import edm2_blueprint
 from posthoc.config.files import apply_overrides, load_values
+from posthoc.config.muse import Companions
+from posthoc.config.pipelines import pipeline_blueprint
 from posthoc.config.run import RunConfig
 from posthoc.config.targets import trusted_importer
+from posthoc.config.token_models import open_token_model
 from posthoc.data.sources import Data, open_data
 from posthoc.ema.collection import SnapshotSet
 from posthoc.errors import PosthocError
@@ -24,6 +27,7 @@ from posthoc.storage.tensors import read_tensors
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.candidates import Candidates
 from posthoc.tasks.model import MODEL_FORMAT, MODEL_VERSION, Model, weights_file
+from posthoc.tasks.pipeline import INDEX, is_pipeline
 from posthoc.tasks.weights import load_weights
 from posthoc.training.folder import RunFolder
 from posthoc.training.summary import read_run_record
@@ -62,6 +66,11 @@ def _open_pickle(path: Path) -> Model:
     model = _build(edm2_blueprint(network, path), path)
     load_weights(model.task.main, network.tensors, path)
     return model
+
+
+def open_foreign(path: Path, given: Companions) -> Model | None:
+    """A VQModel folder, or a VQGAN, MUSE or StyleDrop checkpoint; None for anything else."""
+    return open_token_model(path, given, _build, open_base)
 
 
 def _placed(model: Model, device: torch.device) -> Model:
@@ -160,15 +169,21 @@ def load(
     guide: str | os.PathLike[str] | None = None,
     guide_std: float | str | None = None,
     guide_at: int | str | None = None,
+    base: str | None = None,
+    force_base: bool = False,
     device: str = "auto",
 ) -> Model:
-    """Open a model folder, a run or an EDM2 pickle, locally or from the Hugging Face Hub.
+    """Open a model folder, a run, an EDM2 pickle or a diffusers pipeline, locally or from the Hub.
 
     A run gives its `best/`, or before a sweep its latest average. `std` (a length, or "plain") and `at`
     (samples) reconstruct any other point of it. `guide` is another model to guide by; `guide_std` and
-    `guide_at` pick a point of that run or, without `guide`, of this one (autoguidance).
+    `guide_at` pick a point of that run or, without `guide`, of this one (autoguidance). `base` is the
+    model that a style adapter goes on; any but the one it was trained on needs `force_base`.
     """
-    path, place = localise(os.fspath(model)), distributed.choose_device(device)
+    name, place = os.fspath(model), distributed.choose_device(device)
+    # A pipeline's repository may hold many times more than is needed, so its parts are fetched one by one.
+    pipeline = is_pipeline(name)
+    path = localise(name, only=(INDEX if pipeline else "*",))
     best = RunFolder(path).best
     chosen = std is not None or at is not None
     if best.is_dir() and not chosen:
@@ -179,12 +194,18 @@ def load(
         raise PosthocError(
             f"{model} is a single model. Only a run has other lengths and times to choose from."
         )
+    elif pipeline:
+        blueprint, origin = pipeline_blueprint(name)
+        opened = _placed(replace(_build(blueprint, path), origin=origin), place)
+    elif foreign := open_foreign(path, Companions(base=base)):
+        opened, base = _placed(foreign, place), None
     elif (path / "config.json").exists():
         opened = _placed(_open_folder(path), place)
     elif path.suffix == ".pkl":
         opened = _placed(_open_pickle(path), place)
     else:
         raise PosthocError(f"{model} is not a model folder (with config.json), a run or an EDM2 pickle.")
+    opened.task.use_base(open_base(base) if base else None, force_base)
     if guide is None and guide_std is None and guide_at is None:
         return opened
     return replace(opened, guide=load(guide or model, std=guide_std, at=guide_at, device=device))

@@ -18,7 +18,9 @@ def _literal(value: object) -> str:
 
 
 def _table(rows: Mapping[str, Any]) -> str:
-    lines = [f"| {name} | {_literal(value)} |" for name, value in rows.items() if value not in (None, {}, [])]
+    lines = [
+        f"| {name} | {_literal(value)} |" for name, value in rows.items() if value not in (None, "", {}, [])
+    ]
     return "\n".join(["| Setting | Value |", "|---|---|", *lines])
 
 
@@ -40,13 +42,16 @@ def _scores(origin: Mapping[str, Any]) -> str:
     )
 
 
-def model_card(model: Model, title: str, usage: str, header: Mapping[str, Any], notes: list[str]) -> str:
-    """`usage` is Python that loads the export, and `header` adds to the Hub's metadata."""
+def model_card(
+    model: Model, title: str, usage: str, header: Mapping[str, Any], rows: Mapping[str, Any], notes: list[str]
+) -> str:
+    """`usage` is Python that loads the export, `header` adds to the Hub's metadata, `rows` to the table."""
     spec = model.task.spec
     metadata = {**header, "tags": ["posthoc", *header.get("tags", [])]}
     trained = {
         "Task": model.blueprint["task"],
-        "Training data": f"{spec.width}x{spec.height} {spec.kind}",
+        **rows,
+        "Data": f"{spec.width}x{spec.height} {spec.kind}",
         "Classes": len(spec.classes) or None,
     }
     guide = (
@@ -56,7 +61,7 @@ def model_card(model: Model, title: str, usage: str, header: Mapping[str, Any], 
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
         f"# {_literal(title)}",
-        f"Trained and averaged with posthoc {posthoc.__version__}.",
+        f"Exported with posthoc {posthoc.__version__}.",
         f"## Use\n\n```python\n{usage.strip()}\n```",
         *notes,
         f"## Settings\n\n{_table(trained | _weights(model.origin) | guide | sampler)}",

@@ -1,0 +1,132 @@
+"""A fine-tuned model as diffusers and peft store it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc.storage.atomic import write_json
+from posthoc.storage.tensors import write_tensors
+from posthoc.tasks.finetune import SCHEDULERS, Finetune
+from posthoc.tasks.peft_lora import portable_factors
+from posthoc.tasks.pipeline import INDEX, TEXT_FILES, WEIGHT_FILES, library
+
+RECORD, RECORD_FORMAT, RECORD_VERSION = "posthoc.json", "posthoc-export", 1
+DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
+
+
+def write_weights(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype, **metadata: str) -> None:
+    cast = {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()
+    }
+    write_tensors(path, cast, {"format": "pt", **metadata})
+
+
+def write_pipeline(task: Finetune, folder: Path, dtype: torch.dtype) -> None:
+    """The base with our U-Net in it, any LoRA merged. The other parts are copied as they are."""
+    pipeline, (_, height, width) = task.pipeline, task.shape
+    config = json.loads(task.unet.to_json_string()) | {
+        "sample_size": height if height == width else [height, width]
+    }
+    write_json(folder / "unet/config.json", _portable(config))
+    write_weights(folder / "unet/diffusion_pytorch_model.safetensors", task.plain_state(), dtype)
+    write_json(folder / "scheduler/scheduler_config.json", pipeline.config("scheduler") | _repairs(task))
+    version = {"_diffusers_version": library("diffusers").__version__}
+    write_json(folder / INDEX, _portable(pipeline.index) | version)
+    others = sorted(pipeline.parts.keys() - {"unet", "scheduler"})
+    for part in others:
+        _copy_part(pipeline.fetch(*others) / part, folder / part)
+
+
+def _repairs(task: Finetune) -> dict[str, Any]:
+    return {"steps_offset": 1, "clip_sample": False} if task.text else {}
+
+
+def _portable(config: dict[str, Any]) -> dict[str, Any]:
+    """Without this machine's paths, and without the code module that early pipelines name."""
+    return {key: value for key, value in config.items() if key not in ("_name_or_path", "_module")}
+
+
+def _copy_part(source: Path, target: Path) -> None:
+    files = {file for pattern in (*TEXT_FILES, *WEIGHT_FILES) for file in source.glob(pattern)}
+    if any(file.suffix == ".safetensors" for file in files):
+        files = {file for file in files if ".bin" not in file.suffixes}
+    target.mkdir()
+    for file in files:
+        shutil.copyfile(file, target / file.name)
+
+
+def lora_file(task: Finetune) -> dict[str, Tensor]:
+    """For `load_lora_weights`. Pixel pipelines lack that method, so theirs has the names that peft takes."""
+    prefix = "unet." if task.text else ""
+    return {prefix + name: tensor for name, tensor in portable_factors(task.unet).items()}
+
+
+def write_lora_folder(task: Finetune, folder: Path, dtype: torch.dtype) -> None:
+    factors = portable_factors(task.unet)
+    layers = [name.removesuffix(".lora_A.weight") for name in factors if name.endswith(".lora_A.weight")]
+    rank = len(factors[f"{layers[0]}.lora_A.weight"])
+    # Only the keys that every version of peft knows.
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
+    write_json(folder / "adapter_config.json", config | {"base_model_name_or_path": hub_name(task)})
+    write_weights(folder / PEFT_LORA, {f"base_model.model.{k}": v for k, v in factors.items()}, dtype)
+    if task.text:
+        write_weights(folder / DIFFUSERS_LORA, lora_file(task), dtype)
+
+
+def hub_name(task: Finetune) -> str | None:
+    return task.model.base.removeprefix("hf://").partition("@")[0] if task.pipeline.on_hub else None
+
+
+def base_name(task: Finetune) -> str:
+    return hub_name(task) or Path(task.model.base).name
+
+
+def usage(task: Finetune, settings: Any, form: str, out: Path) -> str:
+    """Python that samples the export with the chosen settings, and needs no posthoc."""
+    kind = "StableDiffusionPipeline" if task.text else "DDPMPipeline"
+    scheduler = type(task.pipeline.scheduler(SCHEDULERS[settings.scheduler])).__name__
+    source = out.name if form == "diffusers" else base_name(task)
+    imports, lines = _lora_usage(task, out) if form == "lora" else ([], [])
+    arguments = f"num_inference_steps={settings.steps}"
+    if task.text:
+        prompt = settings.prompts[0] if settings.prompts else "a photo"
+        arguments = f"{prompt!r}, {arguments}, guidance_scale={settings.guidance}"
+        arguments += f", negative_prompt={settings.negative_prompt!r}" if settings.negative_prompt else ""
+    repair = ", clip_sample=False" if task.text and form == "lora" else ""
+    return "\n".join(
+        [
+            "import torch",
+            f"from diffusers import {', '.join(sorted([kind, scheduler]))}",
+            *imports,
+            "",
+            f"pipe = {kind}.from_pretrained({source!r})",
+            *lines,
+            f"pipe.scheduler = {scheduler}.from_config(pipe.scheduler.config{repair})",
+            f"image = pipe({arguments}, generator=torch.Generator().manual_seed(0)).images[0]",
+        ]
+    )
+
+
+def _lora_usage(task: Finetune, out: Path) -> tuple[list[str], list[str]]:
+    """Imports, and the lines that put the adapter into `pipe`."""
+    one_file = out.suffix == ".safetensors"
+    if task.text:
+        folder, file = (".", out.name) if one_file else (out.name, DIFFUSERS_LORA)
+        return [], [f"pipe.load_lora_weights({folder!r}, weight_name={file!r})"]
+    if not one_file:
+        line = f"pipe.unet = PeftModel.from_pretrained(pipe.unet, {out.name!r}).merge_and_unload()"
+        return ["from peft import PeftModel"], [line]
+    rank = task.model.lora and task.model.lora.rank
+    return [
+        "from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict",
+        "from safetensors.torch import load_file",
+    ], [
+        f"factors = load_file({out.name!r})",
+        "layers = {name.partition('.lora_')[0] for name in factors}",
+        f"inject_adapter_in_model(LoraConfig(r={rank}, lora_alpha={rank}, target_modules=layers), pipe.unet)",
+        "set_peft_model_state_dict(pipe.unet, factors)",
+    ]

@@ -1,0 +1,9 @@
+# The whole U-Net of a diffusers pipeline: model.base=NAME data.path=FOLDER
+recipe: finetune
+model:
+  lora: null
+train:
+  samples: 16384
+snapshot:
+  # Each time stores two float32 copies of the U-Net.
+  every: 2048

@@ -1,0 +1,99 @@
+import re
+import sys
+
+import numpy as np
+import peft
+import pytest
+import torch
+import yaml
+from pipelines import finetuned, pixel_pipeline, saved, text_pipeline
+from safetensors.torch import load_file
+
+from posthoc.config.launch import Launch
+from posthoc.config.opening import load
+
+
+@pytest.fixture
+def root(tmp_path_factory):
+    return tmp_path_factory.getbasetemp()
+
+
+def inputs(kind):
+    text = [torch.randn(2, 8, 8)] if kind == "text" else []
+    return torch.randn((2, 4, 4, 4) if text else (2, 3, 8, 8)), torch.tensor([3, 40]), *text
+
+
+@pytest.mark.parametrize(
+    ("kind", "training", "form", "out", "scheduler"),
+    [
+        ("pixel", (), "diffusers", "out", "own"),
+        ("pixel", ("model.lora.alpha=6", "train.samples=8"), "diffusers", "out", "dpm++"),
+        ("pixel", ("model.lora.alpha=6", "train.samples=8"), "lora", "out", "ddim"),
+        ("pixel", (), "lora", "out.safetensors", "ddim"),
+        ("text", (), "diffusers", "out", "own"),
+        ("text", ("model.lora=null",), "diffusers", "out", "ddpm"),
+        ("text", (), "lora", "out", "ddim"),
+        ("text", (), "lora", "out.safetensors", "dpm++"),
+    ],
+)
+def test_the_cards_code_gives_our_outputs_and_our_picture(
+    cli, root, tmp_path, monkeypatch, kind, training, form, out, scheduler
+):
+    run, base = finetuned(root, kind, *training), saved(root, kind)[0]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / base.name).symlink_to(base)
+    choice = ["--std", "0.1", "--steps", "3", "--set", f"scheduler={scheduler}"]
+    cli("export", run, "--to", form, "--out", out, *choice).ok()
+    card = (tmp_path / ("out/README.md" if out == "out" else "out.md")).read_text()
+    assert "posthoc" in yaml.safe_load(card.split("---")[1])["tags"] and str(root) not in card
+    model = load(run, std=0.1).with_settings(steps=3, scheduler=scheduler)
+
+    monkeypatch.setitem(sys.modules, "posthoc", None)
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], names := {})
+    probe, untrained = inputs(kind), (text_pipeline if kind == "text" else pixel_pipeline)().unet
+    ours = model.task.predict(*probe)
+    torch.testing.assert_close(names["pipe"].unet(*probe).sample, ours, rtol=0, atol=1e-4)
+    assert (untrained(*probe).sample - ours).abs().max() > 0.01
+    picture = model.sample([0], prompt="a photo" if kind == "text" else None)[0].permute(1, 2, 0)
+    assert np.abs(np.asarray(names["image"]).astype(int) - picture.numpy()).max() <= 1
+
+
+def test_one_lora_folder_serves_peft_and_diffusers(cli, root, tmp_path):
+    run = finetuned(root, "text")
+    cli("export", run, "--to", "lora", "--out", tmp_path).ok()
+    probe, pipeline = inputs("text"), text_pipeline()
+    pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors")
+    for unet in (pipeline.unet, peft.PeftModel.from_pretrained(text_pipeline().unet, tmp_path)):
+        torch.testing.assert_close(unet(*probe).sample, load(run).task.predict(*probe), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["diffusers", "safetensors"])
+def test_an_exported_folder_loads_again_with_its_settings(cli, root, tmp_path, form):
+    run = finetuned(root, "text")
+    cli("export", run, "--to", form, "--out", tmp_path / "out", "--guidance", "2").ok()
+    again, ours = (
+        load(tmp_path / "out").sample([0, 1], prompt="a cat"),
+        load(run).sample([0, 1], prompt="a cat", guidance=2),
+    )
+    assert (again.int() - ours).abs().max() <= 1
+    assert not torch.equal(ours, load(run).sample([0, 1], prompt="a cat"))
+
+
+def test_a_plain_file_fits_the_bare_network(cli, root, tmp_path):
+    run, file, unet = finetuned(root, "pixel"), tmp_path / "unet.safetensors", pixel_pipeline().unet
+    cli("export", run, "--to", "safetensors", "--out", file, "--dtype", "float16").ok()
+    assert {tensor.dtype for tensor in load_file(file).values()} == {torch.float16}
+    unet.load_state_dict(load_file(file))
+    probe = inputs("pixel")
+    torch.testing.assert_close(unet(*probe).sample, load(run).task.predict(*probe), rtol=0, atol=0.01)
+
+
+def test_an_export_that_cannot_be_made_writes_nothing_and_replaces_nothing(cli, root, tmp_path):
+    run, out = finetuned(root, "pixel"), tmp_path / "out"
+    own = ["model.channels=8", "model.multipliers=[1]", "train.samples=8", "train.batch=8", "sample.steps=1"]
+    Launch.read("digits", [*own, "preview.every=0"]).train(tmp_path / "digits")
+    cli("export", tmp_path / "digits", "--to", "diffusers", "--out", out).refused("Use --to safetensors")
+    cli("export", saved(root, "pixel")[0], "--to", "lora", "--out", out).refused("has no LoRA")
+    cli("export", run, "--to", "diffusers", "--out", tmp_path / "a.safetensors").refused("is a folder")
+    cli("export", run, "--to", "diffusers", "--out", tmp_path).refused("exists already")
+    assert [path.name for path in tmp_path.iterdir()] == ["digits"]
