@@ -12,7 +12,19 @@ from posthoc.cli.terminal import printable
 from posthoc.errors import PosthocError, PosthocWarning
 
 # Each is the name of a module here that defines `command`.
-_COMMANDS = ("train", "sweep", "sample", "eval", "reconstruct", "inspect", "compact", "export", "data")
+_COMMANDS = (
+    "train",
+    "sweep",
+    "sample",
+    "eval",
+    "reconstruct",
+    "inspect",
+    "compact",
+    "export",
+    "data",
+    "convert",
+    "feedback",
+)
 
 
 class _LazyGroup(click.Group):

@@ -44,6 +44,8 @@ def open_chosen_model(
     guide_std: str | None,
     changes: tuple[str, ...],
     device: str,
+    base: str | None = None,
+    force_base: bool = False,
     **settings: Any,
 ) -> "Model":
     """Join the other ranks, if any, and open the model with the sampler settings that were given."""
@@ -55,7 +57,8 @@ def open_chosen_model(
         key: value for key, value in settings.items() if value is not None
     }
     distributed.start(device)
-    model = load(name, std=std, at=at, guide=guide, guide_at=guide_at, guide_std=guide_std, device=device)
+    guiding: dict[str, Any] = {"guide": guide, "guide_at": guide_at, "guide_std": guide_std}
+    model = load(name, std=std, at=at, base=base, force_base=force_base, device=device, **guiding)
     model = model.with_settings(**given)
     if (
         (guide or guide_at or guide_std)

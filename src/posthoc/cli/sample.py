@@ -24,6 +24,11 @@ from posthoc.errors import PosthocError
 @click.option(
     "--prompts", type=click.Path(path_type=Path), help="A file of prompts, which seeds take in turn."
 )
+@click.option("--image", type=click.Path(path_type=Path), help="An image to fill in, or to reconstruct.")
+@click.option("--mask", type=click.Path(path_type=Path), help="White where the image is to be filled in.")
+@click.option("--style-guidance", type=float, help="A style adapter's weight; 0 is its base.")
+@click.option("--base", metavar="MODEL", help="The model that a style adapter goes on.")
+@click.option("--force-base", is_flag=True, help="Use a base that the adapter was not trained on.")
 @click.option("--batch", type=click.IntRange(min=1), default=64, show_default=True)
 @model_options
 def command(
@@ -34,6 +39,8 @@ def command(
     label: str | None,
     prompt: str | None,
     prompts: Path | None,
+    image: Path | None,
+    mask: Path | None,
     batch: int,
     **choice: Any,
 ) -> None:
@@ -48,13 +55,15 @@ def command(
 
     from posthoc import distributed, media
     from posthoc.data.prompts import read_prompts
+    from posthoc.tasks.pictures import picture_condition
 
     texts = read_prompts(prompts) if prompts else prompt
     model = open_chosen_model(name, **choice)
     rank, ranks = distributed.rank(), distributed.world_size()
     own = numbers[len(numbers) * rank // ranks : len(numbers) * (rank + 1) // ranks]
     kept = []
-    for part, samples in model.batches(own, model.condition(own, label, texts), batch):
+    start = picture_condition(model.task.image_shape, len(own), image, mask)
+    for part, samples in model.batches(own, model.condition(own, label, texts) | start, batch):
         if out:
             for seed, sample in zip(part, samples, strict=True):
                 media.save_image(sample, out / f"{seed:06d}.png")

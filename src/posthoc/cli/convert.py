@@ -1,0 +1,38 @@
+"""`posthoc convert`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from posthoc.cli.terminal import say
+from posthoc.errors import PosthocError
+
+_NEEDED = ("nnet_ema.pth", "adapter.pth", "config.json", "diffusion_pytorch_model.*", "vqvae/*", "movq/*")
+
+
+@click.command("convert")
+@click.argument("source")
+@click.option(
+    "--out", required=True, type=click.Path(path_type=Path, file_okay=False), help="The model folder."
+)
+@click.option("--tokenizer", metavar="MODEL", help="For MUSE: its VQGAN. [default: the one in its assets/]")
+@click.option("--text-encoder", metavar="NAME|FOLDER", help="For MUSE. [default: OpenCLIP bigG]")
+@click.option("--text-length", type=click.IntRange(min=2), help="For MUSE: tokens of text. [default: 77]")
+@click.option("--heads", type=click.IntRange(min=1), help="For MUSE at other widths than 768 and 1152.")
+@click.option("--base", metavar="MODEL", help="For an adapter: the model that it was trained on.")
+def command(source: str, out: Path, **given: Any) -> None:
+    """Make a model folder from a VQGAN, MUSE or StyleDrop checkpoint.
+
+    SOURCE is a diffusers VQModel, a taming-style VQGAN checkpoint, a MUSE-Pytorch checkpoint folder (or
+    its nnet.pth), or StyleDrop-PyTorch's adapter.pth.
+    """
+    from posthoc.config.muse import Companions
+    from posthoc.config.opening import open_foreign
+    from posthoc.storage.remote import localise
+
+    model = open_foreign(localise(source, only=_NEEDED), Companions(**given))
+    if model is None:
+        raise PosthocError(f"{source} is not a VQModel folder, nor a VQGAN, MUSE or StyleDrop checkpoint.")
+    model.save(out)
+    say(f"Wrote a {model.blueprint['task']} model to {out}")
