@@ -5,6 +5,7 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from tiny import DIGITS, TOYS, assert_same, checkpoint, flat, toy
 from toys import Net
 
@@ -180,3 +181,11 @@ def test_tensorboard_and_wandb(cli, tmp_path, monkeypatch):
     (offline,) = run.glob("wandb/offline-run-*")
     assert b"grad_norm" in next(offline.glob("*.wandb")).read_bytes()
     assert len(list(offline.rglob("*.png"))) == 2
+
+
+def test_one_image_trains_without_a_sweep(cli, tmp_path):
+    (tmp_path / "images").mkdir()
+    Image.new("RGB", (8, 8), "teal").save(tmp_path / "images/only.png")
+    arguments = [*DIGITS, f"data.path={tmp_path / 'images'}", "sweep.enabled=true"]
+    assert "without a sweep" in cli("train", *arguments, "--out", tmp_path / "run").ok().err
+    cli("sample", tmp_path / "run", "--seeds", "0", "--out", tmp_path / "samples").ok()

@@ -20,7 +20,7 @@ from posthoc.data.sources import Data, open_data
 from posthoc.data.stream import Stream
 from posthoc.errors import PosthocError, warn
 from posthoc.search.hook import Scores
-from posthoc.search.scoring import check_scorable
+from posthoc.search.scoring import check_scorable, why_no_reference
 from posthoc.seeding import derive_seed
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.remote import localise
@@ -40,7 +40,7 @@ from posthoc.training.trackers import TensorBoard, WeightsAndBiases, check_track
 from posthoc.training.trainer import Trainer
 from posthoc.units import format_count
 
-_PREVIEWS = 8
+_PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
 
 
 def run_name(recipe: str, overrides: Sequence[str]) -> str:
@@ -131,6 +131,9 @@ class Launch:
                 "score": config.score.replace(images=0, every=config.score.every if data.held_out else 0),
             }
             self.config = config.model_copy(update=changes)
+        if self.config.sweep.enabled and (reason := why_no_reference(config.sweep, data)):
+            warn(f"this run trains without a sweep: {reason}")
+            self.config = config.model_copy(update={"sweep": config.sweep.replace(enabled=False)})
         if self.config.sweep.enabled:
             check_scorable(self.config.sweep, data)
 
@@ -172,12 +175,8 @@ class Launch:
     def _hooks(self, model: Model, data: Data) -> list[Hook]:
         preview = self.config.preview
         scores = Scores(model, data, self.config.score, self.config.sweep, self._open_at)
-        return [
-            scores,
-            Previews(
-                model.task, model.settings, preview.interval(self.config.train, _PREVIEWS), preview.count
-            )
-        ]
+        every = preview.interval(self.config.train, _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS)
+        return [scores, Previews(model.task, model.settings, every, preview.count)]
 
     def _open_at(self, run: Path, at: int) -> Model:
         return load(run, at=at, device=self.config.train.device)

@@ -77,11 +77,20 @@ def check_scorable(config: SweepConfig, data: Data | None) -> None:
     """Refuse, before any training, a sweep that could not be run after it."""
     if config.metric == "loss" and (data is None or data.held_out is None):
         raise PosthocError("sweep.metric=loss needs held-out data. Set data.holdout, for instance to 0.1.")
-    if config.metric != "loss" and data and data.spec.kind != "pixels" and not config.reference:
-        raise PosthocError(
+    if data and (reason := why_no_reference(config, data)):
+        raise PosthocError(reason)
+
+
+def why_no_reference(config: SweepConfig, data: Data) -> str | None:
+    """Why samples cannot be scored against this data, if they are to be."""
+    if config.metric == "loss" or config.reference:
+        return None
+    if data.spec.kind != "pixels":
+        return (
             f"the data holds {data.spec.kind}, and samples are scored against pictures. Give statistics "
-            "as sweep.reference=FILE.npz, or set sweep.metric=loss or sweep.enabled=false."
+            "as sweep.reference=FILE.npz, or set sweep.metric=loss."
         )
+    return "a score needs at least 2 reference images." if len(data.reference) < 2 else None
 
 
 class Scorer:

@@ -33,11 +33,11 @@ class Periodic(Section):
     every: Count | None = None
     """0 is never; unset is a share of the run."""
 
-    def interval(self, train: TrainConfig, times: int) -> int:
+    def interval(self, train: TrainConfig, times: int, fewest_steps: int = 1) -> int:
         """`every`, or the whole number of steps that gives about `times` events in the run."""
         if self.every is not None:
             return self.every
-        return max(round(train.samples / times / train.batch), 1) * train.batch
+        return max(round(train.samples / times / train.batch), fewest_steps) * train.batch
 
 
 class CheckpointConfig(Periodic):
