@@ -51,7 +51,8 @@ def in_float16(run, folder):
 
 def main(folder, *overrides):
     run = Path(folder, "run")
-    train(run, list(overrides))
+    if not (run / "snapshots").exists():
+        train(run, list(overrides))
     tracked, halves = SnapshotSet.open(run), in_float16(run, Path(folder, "float16"))
     last = tracked.snapshots[-1]
 

@@ -49,7 +49,8 @@ def _show_snapshots(facts: dict[str, Any]) -> None:
 
     say(
         f"'{facts['prefix']}' ({facts['kind']}): {len(facts['snapshots'])} snapshots "
-        f"at {len(facts['times'])} times, {format_count(facts['parameters'])} parameters, {format_count(facts['bytes'])}B\n"
+        f"at {len(facts['times'])} times, {format_count(facts['parameters'])} parameters, "
+        f"{format_count(facts['bytes'])}B\n"
     )
     rows = [[f"{row['time']:,}", row["length"], row["dtype"], row["name"]] for row in facts["snapshots"]]
     say_table([facts["unit"], "length", "type", "name"], rows)

@@ -19,7 +19,7 @@ from posthoc.storage.layout import DamagedFile, Files
 from posthoc.storage.tensors import tensor_bytes
 
 Progress = Callable[[float], None]  # is told the share of the work that is done
-_GROUP = 64  # Snapshots in one product. More are added on, so memory does not grow with their number.
+_PADDING = 80  # Rows a power of two apart would all fall on the same cache lines.
 _MAX_THREADS = 8
 
 
@@ -44,7 +44,15 @@ class _Block:
     width: int = 0
 
 
-def _blocks(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[_Block]:
+def _block_shape(outputs: int) -> tuple[int, int]:
+    """Snapshots in one product, and its width. More are added on, so memory does not grow with their number.
+
+    With few outputs the time goes to reading, which is quickest in long runs that stay in the cache.
+    """
+    return (4, 4 * CHUNK) if outputs <= 2 else (64, CHUNK)
+
+
+def _blocks(snapshots: Sequence[Snapshot], names: Sequence[str], group: int, width: int) -> list[_Block]:
     alike = defaultdict(list)
     for name in names:
         alike[tuple(snapshot.entries[name].dtype for snapshot in snapshots)].append(name)
@@ -54,23 +62,43 @@ def _blocks(snapshots: Sequence[Snapshot], names: Sequence[str]) -> list[_Block]
         for dtype in sorted(set(dtypes)):
             members = [index for index, own in enumerate(dtypes) if own == dtype]
             groups += [
-                (getattr(torch, dtype), members[at : at + _GROUP]) for at in range(0, len(members), _GROUP)
+                (getattr(torch, dtype), members[at : at + group]) for at in range(0, len(members), group)
             ]
         small = _Block(groups, [])
         for name in tensors:
             numel = snapshots[0].entries[name].numel
-            for start in range(0, numel, CHUNK):
-                count = min(CHUNK, numel - start)
-                if count == CHUNK:
+            for start in range(0, numel, width):
+                count = min(width, numel - start)
+                if count == width:
                     blocks.append(_Block(groups, [Piece(name, start, count, 0)], count))
                     continue
-                if small.width + count > CHUNK:
+                if small.width + count > width:
                     blocks.append(small)
                     small = _Block(groups, [])
                 small.pieces.append(Piece(name, start, count, small.width))
                 small.width += count
         blocks += [small] if small.pieces else []
     return blocks
+
+
+class Scratch(threading.local):
+    """A thread's matrices, reused between blocks: fresh memory costs more in page faults than the sums do."""
+
+    def __init__(self) -> None:
+        self._memory: dict[str, Tensor] = {}
+
+    def matrix(self, role: str, rows: int, width: int, dtype: torch.dtype, device: object = "cpu") -> Tensor:
+        stride = -(-width // 256) * 256 + _PADDING
+        size = rows * stride * dtype.itemsize
+        if role not in self._memory or len(self._memory[role]) < size:
+            self._memory[role] = torch.empty(size, dtype=torch.uint8, device=str(device))
+        return self._memory[role][:size].view(dtype).view(rows, stride)[:, :width]
+
+
+def matrix_bytes(matrix: Tensor) -> tuple[memoryview, int]:
+    """The memory of a `Scratch` matrix, and the bytes from one row to the next."""
+    stride = matrix.stride(0)
+    return tensor_bytes(matrix.as_strided((len(matrix) * stride,), (1,))), stride * matrix.element_size()
 
 
 class Reader:
@@ -80,18 +108,15 @@ class Reader:
         self.snapshots, self.files = snapshots, files
         self.totals = [0] * len(snapshots)
 
-    def fill(self, rows: Tensor, members: Sequence[int], pieces: Sequence[Piece]) -> None:
-        size, memory = rows.element_size(), tensor_bytes(rows)
-        spans = [
-            (n, checksums.name_hash(n), start, at * size, count * size) for n, start, count, at in pieces
-        ]
+    def fill(self, matrix: Tensor, members: Sequence[int], pieces: Sequence[Piece]) -> None:
+        size, (memory, stride) = matrix.element_size(), matrix_bytes(matrix)
         for row, index in enumerate(members):
-            snapshot, base = self.snapshots[index], row * rows.shape[1] * size
-            for name, seed, start, at, length in spans:
-                data = memory[base + at : base + at + length]
-                self.files.read(snapshot.entries[name], start, data)
+            snapshot = self.snapshots[index]
+            for name, start, count, column in pieces:
+                at = row * stride + column * size
+                self.files.read(snapshot.entries[name], start, data := memory[at : at + count * size])
                 if snapshot.checksum:
-                    self.totals[index] += checksums.chunk_hash(seed, start, data)
+                    self.totals[index] += checksums.tensor_hash(name, data, size, start)
 
     def whole(self, index: int, name: str) -> Tensor:
         entry = self.snapshots[index].entries[name]
@@ -113,31 +138,29 @@ def check_totals(readers: Sequence[Reader]) -> None:
 class _Worker:
     def __init__(self, reader: Reader, coefficients: Tensor) -> None:
         self.reader, self.coefficients = reader, coefficients
-        self._memory: dict[str, Tensor] = {}
+        self._scratch = Scratch()
+        self._columns: dict[tuple[object, ...], Tensor] = {}
         # An output that is one of the snapshots gets its very bits.
         single = coefficients.count_nonzero(1).eq(1).nonzero().flatten().tolist()
         self._copies = {output: int(coefficients[output].argmax()) for output in single}
         # Zero times inf is NaN, so any one sum shows a value that is not finite in any snapshot.
         self._witness = int(coefficients.count_nonzero(1).argmax())
 
-    def _buffer(self, role: str, rows: int, width: int, dtype: torch.dtype, device: object) -> Tensor:
-        """Reused between blocks: fresh memory costs more in page faults than the arithmetic does."""
-        size = rows * width * dtype.itemsize
-        if role not in self._memory or len(self._memory[role]) < size:
-            room = rows * CHUNK * dtype.itemsize
-            self._memory[role] = torch.empty(room, dtype=torch.uint8, device=str(device))
-        return self._memory[role][:size].view(dtype).view(rows, width)
+    def _coefficients(self, members: list[int], dtype: torch.dtype) -> Tensor:
+        if (key := (dtype, *members)) not in self._columns:
+            self._columns[key] = self.coefficients[:, members].to(dtype)
+        return self._columns[key]
 
     def _groups(self, block: _Block, reader: Reader) -> Iterator[tuple[list[int], Tensor]]:
         for dtype, members in block.groups:
-            stored = self._buffer("stored", len(members), block.width, dtype, "cpu")
+            stored = self._scratch.matrix("stored", len(members), block.width, dtype, "cpu")
             reader.fill(stored, members, block.pieces)
             yield members, stored
 
     def combine(self, block: _Block) -> Tensor:
         device = self.coefficients.device
         dtype = reduce(torch.promote_types, [dtype for dtype, _ in block.groups], torch.float32)
-        result = self._buffer("result", len(self.coefficients), block.width, dtype, device)
+        result = self._scratch.matrix("result", len(self.coefficients), block.width, dtype, device)
         origin, copies = None, {}
         for number, (members, stored) in enumerate(self._groups(block, self.reader)):
             for output, index in self._copies.items():
@@ -145,14 +168,16 @@ class _Worker:
                     copies[output] = stored[members.index(index)].clone()
             values = stored.to(device)
             if stored.dtype != dtype:
-                values = self._buffer("widened", len(members), block.width, dtype, device).copy_(values)
+                values = self._scratch.matrix("widened", len(members), block.width, dtype, device).copy_(
+                    values
+                )
             elif number == 0:
                 # The coefficients sum to 1, so differences from any one snapshot give the same sum.
                 # That keeps the last digits of small changes, and frozen weights exactly.
                 origin = values[-1].nan_to_num(0, 0, 0)
             if origin is not None:
                 values -= origin
-            result.addmm_(self.coefficients[:, members].to(dtype), values, beta=number and 1)
+            result.addmm_(self._coefficients(members, dtype), values, beta=number and 1)
         if origin is not None:
             result += origin
         for output, values in copies.items():
@@ -188,7 +213,7 @@ def combine(
     progress: Progress | None = None,
 ) -> list[Reader]:
     """Give `sink` the named tensors of each output. `coefficients` is (outputs, snapshots)."""
-    blocks = _blocks(snapshots, names)
+    blocks = _blocks(snapshots, names, *_block_shape(len(coefficients)))
     matrix = torch.from_numpy(coefficients).to(device, torch.float32 if device.type == "mps" else None)
     waiting, lock, stop = enumerate(blocks, 1), threading.Lock(), threading.Event()
 

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,45 +10,49 @@ import numpy as np
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.profiles import PowerProfile
 from posthoc.ema.snapshots import Snapshot
-from posthoc.ema.solver import DriftSystem, covariance
+from posthoc.ema.solver import DriftSystem, covariance, paper_coefficients
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import atomic_path
 
 STDS = tuple(round(0.02 + 0.005 * step, 3) for step in range(47))
+_EXCHANGE_ROUNDS, _MAX_EXCHANGED = 4, 128
 
 
-def _system(
-    snapshots: SnapshotSet, sources: list[Snapshot], stds: Sequence[float], times: Sequence[int]
-) -> DriftSystem:
-    """One system for the targets of all times, on the scale of the last."""
-    averages, (end, _) = [source.average for source in sources], sources[-1].average
-    profiles = [PowerProfile.from_std(std) for std in stds]
-    system = DriftSystem.build(averages, end, profiles, snapshots.ridges(sources))
-    if targets := [(time, profile) for time in times for profile in profiles]:
-        system.cross = np.hstack([system.cross, covariance(averages, targets) / end])
-        system.own = np.append(system.own, [covariance([one], [one])[0, 0] / end for one in targets])
-    return system
+class _Selection:
+    """Judges a subset of the sources by its squared errors, in units of those it is meant to match.
 
+    Those are the paper's solver's with all the files, or where that does not apply, the drift solver's.
+    """
 
-def _drop_some(system: DriftSystem, alive: list[int], needed: set[int], count: int) -> list[int]:
-    """Drop, one at a time, the source whose loss raises the mean log error least."""
-    part = DriftSystem(system.sources[np.ix_(alive, alive)], system.cross[alive], system.own, system.baseline)
-    matrix, right = part.bordered()
-    inverse, x = np.linalg.inv(matrix), np.linalg.solve(matrix, right)
-    errors = np.maximum(part.squared_errors(x[:-1]), 1e-18)
-    free = [row for row, source in enumerate(alive) if source not in needed]
-    dropped = set()
-    for _ in range(count):
-        # Holding one coefficient at zero costs its square over the inverse's diagonal entry.
-        rises = x[free] ** 2 / np.abs(inverse.diagonal()[free, None]).clip(1e-300)
-        best = int(np.log(errors + rises).mean(1).argmin())
-        row = free.pop(best)
-        dropped.add(row)
-        errors = errors + rises[best]
-        column = inverse[:, row] / inverse[row, row]
-        x -= np.outer(column, x[row])
-        inverse -= np.outer(column, inverse[row])
-    return [source for row, source in enumerate(alive) if row not in dropped]
+    def __init__(
+        self, snapshots: SnapshotSet, sources: list[Snapshot], stds: Sequence[float], times: Sequence[int]
+    ) -> None:
+        averages, (end, _) = [source.average for source in sources], sources[-1].average
+        profiles = [PowerProfile.from_std(std) for std in stds]
+        targets = [(time, profile) for time in (end, *times) for profile in profiles]
+        self.system = system = DriftSystem.build(averages, end, profiles, snapshots.ridges(sources))
+        system.cross = covariance(averages, targets) / end
+        system.own = np.array([covariance([one], [one])[0, 0] / end for one in targets])
+        power = all(isinstance(source.profile, PowerProfile) for source in sources)
+        reference = paper_coefficients(averages, targets) if power else system.best()
+        self.units = system.squared_errors(reference).clip(1e-18)
+
+    def drop(self, alive: list[int], needed: set[int], count: int) -> list[int]:
+        """Drop, one at a time, the source that is missed least."""
+        whole = self.system
+        matrix, right = replace(
+            whole, sources=whole.sources[np.ix_(alive, alive)], cross=whole.cross[alive]
+        ).bordered()
+        inverse, x = np.linalg.inv(matrix), np.linalg.solve(matrix, right)
+        free = [row for row, source in enumerate(alive) if source not in needed]
+        for _ in range(count):
+            # Holding one coefficient at zero costs its square over the inverse's diagonal entry.
+            rises = (x[free] ** 2 / self.units).sum(1) / np.abs(inverse.diagonal()[free]).clip(1e-300)
+            row = free.pop(int(rises.argmin()))
+            column = inverse[:, row] / inverse[row, row]
+            x -= np.outer(column, x[row])
+            inverse -= np.outer(column, inverse[row])
+        return sorted([*needed, *(alive[row] for row in free)])
 
 
 def choose(
@@ -58,17 +63,18 @@ def choose(
         return list(snapshots.snapshots)
     sources = snapshots.sources(snapshots.last_time)
     # One snapshot at each stopping point stays: it has that moment's buffers.
-    needed = {
-        sources.index(s)
-        for time in (snapshots.last_time, *times)
-        if (s := snapshots.sources(time)[-1]) in sources
-    }
+    ends = {snapshots.sources(time)[-1] for time in (snapshots.last_time, *times)}
+    needed = {index for index, source in enumerate(sources) if source in ends}
     if keep < len(needed):
         raise PosthocError(f"{len(needed)} stopping points need at least {len(needed)} files, not {keep}.")
-    system, alive = _system(snapshots, sources, stds, times), list(range(len(sources)))
+    selection, alive = _Selection(snapshots, sources, stds, times), list(range(len(sources)))
     while len(alive) > keep:
         # Updates of the inverse lose digits, so it is computed afresh every few drops.
-        alive = _drop_some(system, alive, needed, min(len(alive) - keep, 1 + len(alive) // 16))
+        alive = selection.drop(alive, needed, min(len(alive) - keep, 1 + len(alive) // 16))
+    # Early drops were decided among files that have since gone, so each gets further chances.
+    for candidate in [*range(len(sources))] * _EXCHANGE_ROUNDS if keep <= _MAX_EXCHANGED else ():
+        if candidate not in alive:
+            alive = selection.drop([*alive, candidate], needed, 1)
     return [sources[index] for index in alive]
 
 

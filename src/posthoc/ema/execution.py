@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from posthoc.ema.combine import Piece, Progress, Reader, Sink, check_totals, combine
+from posthoc.ema.combine import Piece, Progress, Reader, Scratch, Sink, check_totals, combine, matrix_bytes
 from posthoc.ema.lora import average_products
 from posthoc.ema.plans import Plan
 from posthoc.errors import PosthocError
@@ -20,11 +20,11 @@ class Destination(Sink, Protocol):
         """Take one output's whole tensor."""
 
 
-def converted(values: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    result = values.to(dtype)
+def converted(values: Tensor, dtype: torch.dtype, name: str, into: Tensor | None = None) -> Tensor:
+    result = values.to(dtype) if into is None else into.copy_(values)
     if dtype == torch.float16 != values.dtype and values.numel():
-        low, high = values.aminmax()
-        if max(-low, high) > torch.finfo(dtype).max and (result.isinf() & values.isfinite()).any():
+        limit = torch.finfo(dtype).max
+        if (values.amax() > limit or values.amin() < -limit) and (result.isinf() & values.isfinite()).any():
             raise PosthocError(f"'{name}' has values too large for float16. Use --dtype float32.")
     return result
 
@@ -67,16 +67,18 @@ class InFiles:
     """Each output has one or more places for each tensor, of the same type in all outputs."""
 
     def __init__(self, places: Sequence[Mapping[str, Sequence[Entry]]], files: Files) -> None:
-        self._places, self._files = places, files
+        self._places, self._files, self._scratch = places, files, Scratch()
 
     def write(self, pieces: Sequence[Piece], rows: Tensor) -> None:
         for name, start, count, column in pieces:
             dtype = getattr(torch, self._places[0][name][0].dtype)
-            values = converted(rows[:, column : column + count], dtype, name).contiguous()
-            data, length = tensor_bytes(values), count * dtype.itemsize
+            values = self._scratch.matrix("output", len(rows), count, dtype)
+            data, stride = matrix_bytes(converted(rows[:, column : column + count], dtype, name, values))
             for row, places in enumerate(self._places):
                 for entry in places[name]:
-                    self._files.write(entry, start, data[row * length : (row + 1) * length])
+                    self._files.write(
+                        entry, start, data[row * stride : row * stride + count * dtype.itemsize]
+                    )
 
     def put(self, output: int, name: str, tensor: Tensor) -> None:
         for entry in self._places[output][name]:

@@ -42,7 +42,8 @@ def _power_covariance(rows: Sequence[Average], columns: Sequence[Average]) -> np
 
 def _quadrature(averages: Sequence[Average]) -> tuple[np.ndarray, np.ndarray]:
     """Gauss-Legendre nodes and weights, on panels that shrink toward each end time and toward zero."""
-    breaks, finest = {0.0}, {}
+    breaks = {0.0}
+    finest: dict[float, float] = {}
     for end, profile in averages:
         width = float(end)
         if isinstance(profile, UniformProfile):
@@ -138,7 +139,7 @@ class Solution:
     errors: np.ndarray
 
 
-def _paper_coefficients(sources: Sequence[Average], targets: Sequence[Average]) -> np.ndarray:
+def paper_coefficients(sources: Sequence[Average], targets: Sequence[Average]) -> np.ndarray:
     products = profile_products(sources, sources)
     products[np.diag_indices_from(products)] *= 1 + MIN_RIDGE
     x = np.linalg.solve(products, profile_products(sources, targets))
@@ -157,7 +158,7 @@ def solve(
     if solver not in SOLVERS:
         raise PosthocError(f"'{solver}' is not a solver. Choose from: {', '.join(SOLVERS)}.")
     system = DriftSystem.build(sources, end, targets, ridge)
-    x = system.best() if solver == "drift" else _paper_coefficients(sources, [(end, p) for p in targets])
+    x = system.best() if solver == "drift" else paper_coefficients(sources, [(end, p) for p in targets])
     undefined = np.array([profile == PLAIN for profile in targets])
     for row, (time, stored) in enumerate(sources):
         for column, profile in enumerate(targets if time == end else ()):

@@ -27,7 +27,7 @@ _COUNTED = {**_BYTES, b"X": 4, b"T": 4, b"\x8b": 4, b"\x8d": 8, b"\x96": 8, b"U"
 @functools.cache
 def _small_opcodes() -> re.Pattern[bytes]:
     """Matches a run of opcodes that need no attention, which is far quicker than stepping through them."""
-    by_width = defaultdict(bytes)
+    by_width: dict[int, bytes] = defaultdict(bytes)
     for opcode in pickletools.opcodes:
         if opcode.name not in (
             "STOP",

@@ -109,8 +109,8 @@ def open_torch(path: Path, key: str | None = None) -> TensorFile:
 
 def seal_torch(path: Path, record: dict[str, Any]) -> None:
     """Renew the checksums of a copy whose tensors were overwritten, and add a record that torch ignores."""
-    with reading(path), path.open("rb") as file:
-        if file.read(len(TORCH_MAGIC)) == TORCH_MAGIC:
+    with reading(path), path.open("rb") as start:
+        if start.read(len(TORCH_MAGIC)) == TORCH_MAGIC:
             return
     with path.open("r+b") as file, zipfile.ZipFile(file, "a") as archive:
         for member in archive.infolist():
