@@ -164,6 +164,22 @@ def test_resuming_between_strided_updates_is_bit_exact_whatever_was_saved(tmp_pa
         torch.testing.assert_close(averages(resumed, index), averages(straight, index), atol=0, rtol=0)
 
 
+def test_a_checkpoint_late_in_a_long_run_changes_no_bit():
+    model = small_model()
+    straight, resumed = Averager(model), Averager(model)
+    for step in range(60):
+        drift(model, 1)
+        for ema in (straight, resumed):
+            ema.update(1 if step else 400_000)
+        if step % 7 == 3:
+            state, resumed = resumed.state_dict(), Averager(model)
+            assert all(state["recent_shares"].values())
+            resumed.load_state_dict(state)
+    torch.testing.assert_close(
+        resumed.state_dict()["averages"], straight.state_dict()["averages"], atol=0, rtol=0
+    )
+
+
 def test_a_state_that_does_not_fit_is_refused():
     state = Averager(nn.Linear(2, 2)).state_dict()
     for ema, phrase in [

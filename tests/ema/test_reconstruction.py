@@ -75,7 +75,7 @@ def test_the_ridge_is_measured_so_a_bfloat16_fine_tune_is_predicted_well(tmp_pat
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_blocks_mixed_types_and_threads_give_the_float64_sum(tmp_path, threads):
-    shapes = {"big": (3, 50_000), "scalar": (), "empty": (0, 2), "a": (40_000,), "b": (30_000,)}
+    shapes = {"big": (3, 190_000), "scalar": (), "empty": (0, 2), "a": (40_000,), "b": (30_000,)}
     model = nn.ParameterDict({name: torch.randn(shape) for name, shape in shapes.items()})
     ema = Averager(model)
     for dtype in ("float16", "float32", "bfloat16", "float16"):
@@ -86,12 +86,12 @@ def test_blocks_mixed_types_and_threads_give_the_float64_sum(tmp_path, threads):
     snapshots, shares = SnapshotSet.open(tmp_path), []
     torch.set_num_threads(threads)
     try:
-        results = list(reconstruct_each(snapshots, [0.07, 0.1, 0.2], batch=2, progress=shares.append))
+        results = list(reconstruct_each(snapshots, [0.07, 0.1, 0.2, 0.15], batch=3, progress=shares.append))
         assert torch.get_num_threads() == threads
     finally:
         torch.set_num_threads(1)
     assert shares == sorted(shares) and shares[-1] == 1 and len(shares) > 4
-    for result, target in zip(results, snapshots.targets([0.07, 0.1, 0.2]), strict=True):
+    for result, target in zip(results, snapshots.targets([0.07, 0.1, 0.2, 0.15]), strict=True):
         for name, tensor in result.weights.items():
             exact = sum(x * load_file(item.path)[name].double() for item, x in target.coefficients.items())
             torch.testing.assert_close(tensor, exact.float())

@@ -1,7 +1,10 @@
 """`posthoc reconstruct`."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -13,6 +16,17 @@ from posthoc.errors import PosthocError
 if TYPE_CHECKING:
     from posthoc.ema.collection import SnapshotSet
     from posthoc.ema.reconstruction import Reconstruction
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing torch and reading headers make many objects but little garbage; looking for it is slow."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # Or the first collection would visit them all.
+        gc.enable()
 
 
 def _time_in_thousand(snapshots: "SnapshotSet", kimg: int) -> int:
@@ -84,6 +98,7 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
 @click.option("--device", default="cpu", show_default=True, help="Where the matrix product runs.")
 @read_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@_without_garbage_collection()
 def command(indir: str, outkimg: int | None, warmup: float | None, as_json: bool, **given: Any) -> None:
     """Make averages of any length from snapshots or plain checkpoints."""
     from posthoc.ema.collection import SnapshotSet

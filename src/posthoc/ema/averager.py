@@ -22,6 +22,7 @@ from posthoc.storage.tensors import tensor_bytes
 from posthoc.storage.text import check_format
 
 _FORMAT, _VERSION = "posthoc-averager", 1
+_RECENT = ":recent"
 _Length = tuple[str, float]  # std, decay or half_life, and its value
 
 
@@ -218,12 +219,17 @@ class Averager:
         return self.capture(prefix=prefix, dtype=dtype, plain=plain).write(folder)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values and tensors, which are DTensors under FSDP2. The keys never change."""
-        averages = {}
-        for length, average in self._averages.items():
-            average.merge()
-            pairs = zip(self._tracked.averaged, average.tensors, strict=True)
-            averages[_label(length)] = {slot.name: slot.as_whole(tensor) for slot, tensor in pairs}
+        """Plain values and tensors, which are DTensors under FSDP2.
+
+        Late in a very long run, each average gains a second entry, for its recent part.
+        """
+        parts = {_label(length): average.tensors for length, average in self._averages.items()}
+        parts |= {_label(length) + _RECENT: a.recent for length, a in self._averages.items() if a.share}
+        slots = self._tracked.averaged
+        averages = {
+            label: {slot.name: slot.as_whole(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
+            for label, tensors in parts.items()
+        }
         return {
             "format": _FORMAT,
             "version": _VERSION,
@@ -234,6 +240,7 @@ class Averager:
             "batch": self._batch,
             "warmup": float(self._warmup or 0),
             "averages": averages,
+            "recent_shares": {_label(length): average.share for length, average in self._averages.items()},
         }
 
     @torch.no_grad()
@@ -242,16 +249,18 @@ class Averager:
         check_format(dict(state), _FORMAT, _VERSION, "the saved state")
         saved = state.get("averages", {})
         here = sorted(map(_label, self._averages)), float(self._warmup or 0)
-        if (there := (sorted(saved), state["warmup"])) != here:
+        if (
+            there := (sorted(label for label in saved if not label.endswith(_RECENT)), state["warmup"])
+        ) != here:
             found, own = (
                 f"{', '.join(n).replace('0_', '0.') or 'nothing'} (warmup {w})" for n, w in (there, here)
             )
             raise PosthocError(f"the saved state tracks {found}, but this Averager tracks {own}.")
-        loaded = {length: self._fitted(saved[_label(length)]) for length in self._averages}
+        loaded = {label: self._fitted(tensors) for label, tensors in saved.items()}
         for length, average in self._averages.items():
-            average.merge()
-            for tensor, value in zip(average.tensors, loaded[length], strict=True):
-                tensor.copy_(value)
+            label = _label(length)
+            recent = loaded.get(label + _RECENT, [])
+            average.restore(loaded[label], recent, float(state["recent_shares"][label]) if recent else 0.0)
         self.samples, self.steps, self._waiting = (int(state[key]) for key in ("samples", "steps", "waiting"))
         self._run = str(state["run"])
         self._set_batch(int(state["batch"]))

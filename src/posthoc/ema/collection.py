@@ -29,6 +29,12 @@ T = TypeVar("T")
 _MAX_SOURCES = 2048  # The solve takes memory by the square of this.
 
 
+def _without_negligible(row: np.ndarray, error: float) -> np.ndarray:
+    """Zero the earliest coefficients while their sum is far below the error, so those files go unread."""
+    row = np.where(np.abs(row).cumsum() < 0.005 * min(error, 0.01), 0, row)
+    return row / row.sum()
+
+
 class SnapshotSet:
     """Works alike on posthoc's snapshots, EDM2's pickles, ema-pytorch's files and plain checkpoints."""
 
@@ -125,6 +131,8 @@ class SnapshotSet:
         solution = solve(averages, end, profiles, ridge=self.ridges(sources), solver=solver)
         targets = []
         for profile, row, error in zip(profiles, solution.coefficients, solution.errors, strict=True):
+            if solver == "drift" and not last.checksum:  # Files with a checksum are all read, to be checked.
+                row = _without_negligible(row, error)
             coefficients = {snapshot: float(x) for snapshot, x in zip(sources, row, strict=True) if x}
             latest = next((item for item in sources if item.time == at and same(item.profile, profile)), last)
             targets.append(Target(int(at), profile, solver, coefficients, finite(error), latest))

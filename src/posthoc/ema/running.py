@@ -51,6 +51,14 @@ class RunningAverage:
             average = average.lerp(self.recent[index], self.share)
         return average.lerp(weight.to(average), blend) if blend else average
 
+    def restore(self, tensors: Sequence[Tensor], recent: Sequence[Tensor], share: float) -> None:
+        for own, saved in zip(self.tensors, tensors, strict=True):
+            own.copy_(saved)
+        self.recent = [
+            saved.to(own, copy=True) for own, saved in zip(self.tensors, recent, strict=bool(recent))
+        ]
+        self.share = share
+
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Go to the device that the model has moved to."""
         self.merge()

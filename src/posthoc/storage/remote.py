@@ -6,6 +6,8 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from posthoc.errors import PosthocError, require
@@ -61,12 +63,23 @@ def _from_url(url: str) -> Path:
     return path if path.is_file() else download(url, path)
 
 
+def _fetch(hub: ModuleType, repository: str, *, bars: bool, **options: Any) -> Any:
+    hide = not bars and not hub.utils.are_progress_bars_disabled()
+    if hide:
+        hub.utils.disable_progress_bars()
+    try:
+        return hub.snapshot_download(repository, **options)
+    finally:
+        if hide:
+            hub.utils.enable_progress_bars()
+
+
 def _from_hub(name: str, repository: str, revision: str | None, inner: str, only: Sequence[str]) -> Path:
     hub = require("huggingface_hub", "hub", f"{name} is not a local path, and looking for it on the Hub")
     patterns = [f"{inner}/{pattern}".lstrip("/") for pattern in only] + ([inner] if inner else [])
     options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": list(_NEVER_NEEDED)}
     try:
-        files = hub.snapshot_download(repository, dry_run=True, **options)
+        files = _fetch(hub, repository, bars=False, dry_run=True, **options)
     except Exception:  # Offline, the cache may still have it; any other cause comes up again below.
         files = []
     safe = {Path(file.filename).parent for file in files if file.filename.endswith(".safetensors")}
@@ -77,11 +90,10 @@ def _from_hub(name: str, repository: str, revision: str | None, inner: str, only
         and Path(file.filename).parent in safe
     ]
     options["ignore_patterns"] = [*_NEVER_NEEDED, *twins]
-    _announce(
-        name, sum(file.file_size for file in files if file.will_download and file.filename not in twins)
-    )
+    size = sum(file.file_size for file in files if file.will_download and file.filename not in twins)
+    _announce(name, size)
     try:
-        path = Path(hub.snapshot_download(repository, **options)) / inner
+        path = Path(_fetch(hub, repository, bars=size >= _LARGE, **options)) / inner
     except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise PosthocError(f"{name} does not exist here, and the Hub did not provide it: {reason}") from error
