@@ -56,7 +56,7 @@ def kill_once(run, samples, chance, during_save):
     if during_save or chance.random() < 0.8:
         while process.is_alive() and logged() == before:
             time.sleep(0.002)
-    time.sleep(chance.uniform(0, 0.1))
+    time.sleep(chance.uniform(0, 0.6))
     while during_save and process.is_alive() and not is_saving(run):
         time.sleep(0.0002)
     process.kill()

@@ -21,6 +21,7 @@ from posthoc.storage.tensors import tensor_bytes
 Progress = Callable[[float], None]  # is told the share of the work that is done
 _PADDING = 80  # Rows a power of two apart would all fall on the same cache lines.
 _MAX_THREADS = 8
+_TILE_VALUES = 2**19
 
 
 class Piece(NamedTuple):
@@ -167,17 +168,11 @@ class _Worker:
                 if index in members:
                     copies[output] = stored[members.index(index)].clone()
             values = stored.to(device)
-            if stored.dtype != dtype:
-                values = self._scratch.matrix("widened", len(members), block.width, dtype, device).copy_(
-                    values
-                )
-            elif number == 0:
+            if stored.dtype == dtype and number == 0:
                 # The coefficients sum to 1, so differences from any one snapshot give the same sum.
                 # That keeps the last digits of small changes, and frozen weights exactly.
                 origin = values[-1].nan_to_num(0, 0, 0)
-            if origin is not None:
-                values -= origin
-            result.addmm_(self._coefficients(members, dtype), values, beta=number and 1)
+            self._add_product(result, self._coefficients(members, dtype), values, origin, first=number == 0)
         if origin is not None:
             result += origin
         for output, values in copies.items():
@@ -185,6 +180,21 @@ class _Worker:
         if not result[self._witness].sum().isfinite():
             self._mend(block, result)
         return result.cpu()
+
+    def _add_product(
+        self, result: Tensor, coefficients: Tensor, values: Tensor, origin: Tensor | None, first: bool
+    ) -> None:
+        """On a CPU it goes tile by tile, so that widened values are still in the cache when they are used."""
+        step = _TILE_VALUES // len(values) if result.is_cpu else values.shape[1]
+        for start in range(0, values.shape[1], step):
+            columns = slice(start, start + step)
+            tile = values[:, columns]
+            if tile.dtype != result.dtype:
+                rows, width = tile.shape
+                tile = self._scratch.matrix("widened", rows, width, result.dtype, result.device).copy_(tile)
+            if origin is not None:
+                tile -= origin[columns]
+            result[:, columns].addmm_(coefficients, tile, beta=0 if first else 1)
 
     def _mend(self, block: _Block, result: Tensor) -> None:
         """Keep infinities that never change, as in a mask. Any other means a diverged or damaged snapshot."""
