@@ -30,6 +30,8 @@ class AutoencoderConfig(Section):
     def _consistent(self) -> Self:
         if any(width % self.groups for width in self.channels):
             raise ValueError(f"groups is {self.groups}, which does not divide all of {list(self.channels)}.")
+        if self.decoder_norm == "spatial" and any(width % 32 for width in self.channels):
+            raise ValueError("with a spatial decoder_norm, all channels must be multiples of 32.")
         if max(self.attention, default=0) >= len(self.channels):
             raise ValueError(f"attention names levels, and these run from 0 to {len(self.channels) - 1}.")
         return self

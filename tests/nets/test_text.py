@@ -1,0 +1,40 @@
+import pytest
+import torch
+import transformers
+
+from posthoc.errors import PosthocError, PosthocWarning
+from posthoc.nets.text import TextEncoder
+
+
+def test_t5_gives_the_librarys_features_and_minds_the_length():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    except OSError:
+        pytest.skip("google-t5/t5-small cannot be fetched")
+    text = TextEncoder("google-t5/t5-small", 8)
+    features = text.encode(["a small red boat", "a bag"])
+    numbers = tokenizer("a bag", return_tensors="pt").input_ids
+    expected = transformers.T5EncoderModel.from_pretrained("google-t5/t5-small")(numbers).last_hidden_state[0]
+    torch.testing.assert_close(features[1, : len(expected)].float(), expected, atol=1e-3, rtol=1e-3)
+    assert features.shape == (2, 8, 512)
+    assert not features[1, len(expected) :].any()
+
+    with pytest.raises(PosthocError, match="too long: it has 21 tokens, and the model reads 8"):
+        text.encode(["bag " * 20])
+    text.truncate = True
+    with pytest.warns(PosthocWarning, match="cut off"):
+        assert torch.equal(text.encode(["bag " * 20]), text.encode(["bag " * 7]))
+
+
+def test_a_clip_model_gives_its_text_tower_padded_with_token_0(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    words = {"!": 0, "a</w>": 1, "<|startoftext|>": 2, "<|endoftext|>": 3}
+    text = {**sizes, "vocab_size": 4, "bos_token_id": 2, "eos_token_id": 3}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=sizes)).eval()
+    clip.save_pretrained(tmp_path)
+    transformers.CLIPTokenizer(vocab=words, merges=[]).save_pretrained(tmp_path)
+    expected = clip.text_model(torch.tensor([[2, 1, 3, 0, 0]])).last_hidden_state
+    features = TextEncoder(str(tmp_path), 5).encode(["a"])
+    torch.testing.assert_close(features.float(), expected, atol=2e-3, rtol=1e-3)
+    with pytest.raises(PosthocError, match="reads at most 77"):
+        TextEncoder(str(tmp_path), 78)
