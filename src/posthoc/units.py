@@ -36,7 +36,7 @@ def format_count(count: float) -> str:
     for scale, suffix in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
         if count >= scale * 0.9995:
             return f"{count / scale:.3g}{suffix}"
-    return f"{count:.0f}"
+    return f"{count:.3g}"
 
 
 def format_seconds(seconds: float) -> str:
