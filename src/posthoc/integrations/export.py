@@ -51,7 +51,7 @@ def _is_file(out: Path) -> bool:
 def _check(model: Model, form: str, out: Path) -> None:
     task = model.task
     if isinstance(task, Finetune):
-        task.check_settings(model.settings)
+        task.completed(model.settings)
         if form == "lora" and not task.model.lora:
             raise PosthocError("this model has no LoRA: its whole U-Net was trained. Use --to diffusers.")
     elif form != "safetensors":

@@ -77,8 +77,8 @@ class Finetune(Task):
         self.snapshot_plain = self.model.lora is not None
         self._captions: list[str] = []
         stored = setup.facts or {}
-        for needed in ("diffusers", *(["peft"] if self.model.lora else [])):
-            library(needed)
+        if self.model.lora:
+            library("peft")  # Before any download.
         self.pipeline = Pipeline(self.model.base, stored.get("revision"))
         scheduler = self.pipeline.scheduler()
         self.alpha_bars: Tensor = scheduler.alphas_cumprod.float()
@@ -183,12 +183,11 @@ class Finetune(Task):
     def takes_prompts(self) -> bool:
         return self.text is not None
 
-    def completed(self, settings: FinetuneSettings) -> FinetuneSettings:
-        settings = settings.replace(guidance=settings.guidance or (_TEXT_GUIDANCE if self.text else 1.0))
-        self.check_settings(settings)
-        return settings
+    def completed(self, settings: Any) -> FinetuneSettings:
+        self._check_settings(settings)
+        return settings.replace(guidance=settings.guidance or (_TEXT_GUIDANCE if self.text else 1.0))
 
-    def check_settings(self, settings: FinetuneSettings) -> None:
+    def _check_settings(self, settings: FinetuneSettings) -> None:
         if not self.text and (
             settings.guidance not in (None, 1) or settings.negative_prompt or settings.prompts
         ):

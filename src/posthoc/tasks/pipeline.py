@@ -63,6 +63,7 @@ class Pipeline:
     """Opening one reads its configs alone, so that an unsupported pipeline costs no download."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
+        library("diffusers")
         self.name, self.on_hub = name, not Path(name).exists()
         self._source, self._fetched = name, set[str]()
         self._pin(revision)
