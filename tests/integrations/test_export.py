@@ -1,4 +1,6 @@
+import json
 import re
+import shutil
 import sys
 
 import numpy as np
@@ -97,3 +99,20 @@ def test_an_export_that_cannot_be_made_writes_nothing_and_replaces_nothing(cli, 
     cli("export", run, "--to", "diffusers", "--out", tmp_path / "a.safetensors").refused("is a folder")
     cli("export", run, "--to", "diffusers", "--out", tmp_path).refused("exists already")
     assert [path.name for path in tmp_path.iterdir()] == ["digits"]
+
+
+def test_a_pipelines_other_parts_are_kept_without_their_spare_copies(cli, root, tmp_path):
+    base = shutil.copytree(saved(root, "text")[0], tmp_path / "base")
+    index = json.loads((base / "model_index.json").read_text())
+    index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
+    (base / "model_index.json").write_text(json.dumps(index))
+    (base / "safety_checker").mkdir()
+    for name in ("config.json", "model.safetensors", "model.fp16.safetensors", "pytorch_model.bin"):
+        (base / "safety_checker" / name).write_text(name)
+    cli("export", base, "--to", "diffusers", "--out", tmp_path / "out").ok()
+    kept = {file.name: file.read_text() for file in (tmp_path / "out/safety_checker").iterdir()}
+    assert kept == {name: name for name in ("config.json", "model.safetensors")}
+    assert (
+        json.loads((tmp_path / "out/model_index.json").read_text())["safety_checker"]
+        == index["safety_checker"]
+    )
