@@ -61,6 +61,22 @@ def test_a_model_folder_needs_no_run_and_keeps_its_guide(run, tmp_path):
     assert (model.sample(range(4), guidance=0).int() - early).abs().max() <= 1
 
 
+def test_saving_never_replaces_someone_elses_folder(run, tmp_path):
+    (tmp_path / "model.safetensors").write_text("theirs")
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(posthoc.PosthocError, match="other files"):
+        posthoc.load(run).save(tmp_path)
+    assert (tmp_path / "model.safetensors").read_text() == "theirs"
+
+
+def test_training_ends_with_a_sweep_and_keeps_a_later_one(cli, tmp_path):
+    arguments = ["train", *DIGITS, "sweep={enabled: true, budget: 200, final_images: 20}", "--out", tmp_path]
+    assert "report.html" in cli(*arguments).ok().out
+    cli("sweep", tmp_path, "sweep.final_images=30").ok()
+    assert "Already swept" in cli(*arguments).ok().out
+    assert json.loads((tmp_path / "sweep.json").read_text())["winner"]["samples"] == 30
+
+
 def test_classifier_free_guidance_at_weight_zero_ignores_the_class(tmp_path):
     model = posthoc.load(trained(tmp_path, "loss.label_dropout=0.2"))
     first, second = (model.sample([0], label=label, guidance=0).int() for label in (1, 2))

@@ -1,5 +1,8 @@
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -95,3 +98,15 @@ def test_checkpoints_on_a_hub_are_fetched_without_training_state(server, tmp_pat
     assert not [path for path in server.asked if "optimizer" in path or "other" in path]
     with pytest.raises(PosthocError, match="me/absent does not exist here"):
         localise("me/absent")
+
+
+def test_the_hub_works_in_a_process_that_has_not_imported_its_client(server, tmp_path):
+    local_hub = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+    done = subprocess.run(
+        [sys.executable, "-c", "from posthoc.storage.remote import localise; localise('me/run/runs')"],
+        env=os.environ | local_hub | {"HF_HUB_DISABLE_TELEMETRY": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(list(tmp_path.rglob("model.safetensors"))) == 2

@@ -40,8 +40,13 @@ def command(recipe: str, overrides: tuple[str, ...], out: Path | None, check: bo
     trainer = launch.train(out, TrainingDisplay())
     if number := trainer.interruptions.signal:
         sys.exit(128 + number)
-    folder, finished = trainer.folder.path, trainer.finished
+    run, finished = trainer.folder, trainer.finished
     # Frees the optimizer state and the averages before the sweep loads its own networks.
     del trainer
-    if finished and launch.config.sweep.enabled:
-        sweep_and_print(folder, device=launch.config.train.device)
+    if not (finished and launch.config.sweep.enabled):
+        return
+    if all(path.exists() for path in (run.best, run.sweep, run.report)):
+        # It may have been a larger sweep than the config's, so it is not replaced unasked.
+        say(f"Already swept; `posthoc sweep` searches again.\nBest model: {run.best}\nReport: {run.report}")
+    else:
+        sweep_and_print(run.path, device=launch.config.train.device)

@@ -64,14 +64,16 @@ def _from_url(url: str) -> Path:
 
 
 def _fetch(hub: ModuleType, repository: str, *, bars: bool, **options: Any) -> Any:
-    hide = not bars and not hub.utils.are_progress_bars_disabled()
+    from huggingface_hub import utils
+
+    hide = not bars and not utils.are_progress_bars_disabled()
     if hide:
-        hub.utils.disable_progress_bars()
+        utils.disable_progress_bars()
     try:
         return hub.snapshot_download(repository, **options)
     finally:
         if hide:
-            hub.utils.enable_progress_bars()
+            utils.enable_progress_bars()
 
 
 def _from_hub(name: str, repository: str, revision: str | None, inner: str, only: Sequence[str]) -> Path:

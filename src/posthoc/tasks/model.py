@@ -14,6 +14,7 @@ from posthoc.errors import PosthocError, suggestion
 from posthoc.schema import Section
 from posthoc.storage.atomic import atomic_path, write_json
 from posthoc.storage.tensors import write_tensors
+from posthoc.storage.text import read_json
 from posthoc.tasks.base import Task
 from posthoc.tasks.pictures import Picture, picture_condition
 
@@ -22,6 +23,11 @@ MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 1
 
 def weights_file(task: Task, network: str) -> str:
     return "model.safetensors" if network == task.sampled_names[0] else f"{network}.safetensors"
+
+
+def _is_model_folder(folder: Path) -> bool:
+    description = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
+    return isinstance(description, dict) and description.get("format") == MODEL_FORMAT
 
 
 @dataclass
@@ -117,7 +123,7 @@ class Model:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a model folder, replacing the model that is there."""
         folder = Path(folder)
-        if folder.exists() and any(folder.iterdir()) and not (folder / "model.safetensors").exists():
+        if folder.exists() and any(folder.iterdir()) and not _is_model_folder(folder):
             raise PosthocError(f"{folder} holds other files. Choose a new or empty folder.")
         with atomic_path(folder) as partial:
             for name in self.task.sampled_names:
