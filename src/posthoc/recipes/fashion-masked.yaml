@@ -18,14 +18,14 @@ schedule:
   warmup: 2k
   decay_start: 32k
 train:
-  samples: 96k
+  samples: 160k
   batch: 32
 sample:
   steps: 8
 preview:
-  every: 24k
+  every: 32k
 score:
-  every: 24k
+  every: 32k
   images: 200
   final_images: 400
 sweep:

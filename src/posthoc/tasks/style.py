@@ -225,7 +225,10 @@ class Style(Task):
     def sample(self, seeds: Sequence[int], condition: Batch, settings: StyleSettings) -> Tensor:
         base, shared = self.base, self._settings_of_base(settings)
         if settings.style_guidance == 0:
-            return base.sample(seeds, condition, shared)
+            # The other settings are tuned for the adapter, so the base keeps its own.
+            return base.sample(
+                seeds, condition, self._settings_of_base(StyleSettings(prompts=settings.prompts))
+            )
         text_weight = (1 + shared.guidance) / 2 if settings.guidance is None else settings.guidance
         base.check_guidance(text_weight)
         condition = self._phrased(with_prompts(condition, seeds, shared.prompts))

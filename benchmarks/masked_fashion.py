@@ -1,0 +1,194 @@
+"""A tokenizer, a text-conditioned masked model and a style adapter on Fashion-MNIST, judged by a classifier.
+
+    python benchmarks/masked_fashion.py FOLDER [--only text|style]
+
+Runs that FOLDER lacks are trained through the `posthoc` command and timed. The pictures go into FOLDER.
+The classifier sees real images only, half of them in the style, and the sweeps do not use it.
+"""
+
+import argparse
+import hashlib
+import itertools
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import posthoc
+from posthoc import media
+from posthoc.cli.terminal import say_table
+from posthoc.config.opening import open_run
+from posthoc.data.arrays import FASHION_CLASSES
+from posthoc.data.config import DataConfig
+from posthoc.data.sources import open_data
+from posthoc.search.scoring import SEARCH_SEEDS, Scorer
+
+PROMPTS = [f"a {name}" for name in FASHION_CLASSES]
+SEEN, UNSEEN = [0, 3, 5, 6, 7], [1, 2, 4, 8, 9]
+GRID_IMAGES, FINAL_IMAGES, STYLE_IMAGES = 200, 1000, 250
+BACKGROUND = 20
+
+
+def bleached(images):
+    """The style: every garment a flat white silhouette."""
+    return ((images.float() - 8) * 8).clamp(0, 255).byte()
+
+
+def whiteness(images):
+    """The brightness of the pixels that are not background, from 0 to 1, averaged over images."""
+    garment = images > BACKGROUND
+    return float(((images / 255 * garment).sum((1, 2, 3)) / garment.sum((1, 2, 3)).clamp(min=1)).mean())
+
+
+def real(split):
+    dataset = open_data(DataConfig(path="fashion-mnist", split=split)).reference
+    batch = dataset.load(range(len(dataset)))
+    return batch["image"], batch["label"]
+
+
+def train(out, *arguments):
+    if (out / "best").exists():
+        return
+    began, before = time.monotonic(), sum(os.times()[2:4])
+    subprocess.run([sys.executable, "-m", "posthoc", "train", *arguments, "--out", out], check=True)
+    print(f"{out}: {time.monotonic() - began:.0f} s, of CPU time {sum(os.times()[2:4]) - before:.0f} s")
+
+
+def classifier(path):
+    """Returns `accuracy(images, labels)`."""
+    torch.manual_seed(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
+    )
+    if not path.exists():
+        images, labels = real("train")
+        images, labels = torch.cat([images, bleached(images)]), labels.repeat(2)
+        batches, optimizer = torch.randperm(len(images)).split(64), torch.optim.Adam(network.parameters())
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=len(batches))
+        for rows in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(network(images[rows] / 255), labels[rows]).backward()
+            optimizer.step()
+            schedule.step()
+        torch.save(network.state_dict(), path)
+    network.load_state_dict(torch.load(path))
+
+    @torch.no_grad()
+    def accuracy(images, labels):
+        return f"{(network(images / 255).argmax(1) == labels).float().mean():.1%}"
+
+    return accuracy
+
+
+def save_rows(rows, path):
+    enlarged = torch.cat(rows).repeat_interleave(2, -1).repeat_interleave(2, -2)
+    media.save_image_grid(enlarged, path, rows=len(rows), padding=2)
+
+
+def judge_text(folder, accuracy):
+    run, swept = open_run(folder / "masked"), posthoc.load(folder / "masked")
+    plain = run.candidates.model(None)
+    scorer = Scorer(run.config.sweep, run.data(), plain)
+
+    def grid_score(settings):
+        rows = scorer.rows(
+            "frechet", plain.with_settings(**settings), range(SEARCH_SEEDS, SEARCH_SEEDS + GRID_IMAGES)
+        )
+        return scorer.estimate("frechet", rows).value
+
+    axes = plain.task.search_space() | run.config.sweep.options
+    best = min(
+        (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())), key=grid_score
+    )
+    models = {
+        f"swept, std {swept.origin['std']}": swept,
+        "plain, at its own best": plain.with_settings(**best),
+    }
+    models["swept, with guidance 2"] = swept.with_settings(guidance=2)
+    labels, table, scores, pictures = torch.arange(FINAL_IMAGES) % 10, [], [], []
+    for name, model in models.items():
+        images = model.sample(range(FINAL_IMAGES), prompt=PROMPTS)
+        scores.append(score := scorer.estimate("frechet", scorer.extractor(images)))
+        settings = model.settings
+        table.append(
+            [name, settings.guidance, settings.temperature, f"{score.value:.3f}", accuracy(images, labels)]
+        )
+        pictures += images[:20].split(10)
+    say_table(["weights", "guidance", "temperature", scorer.extractor.title, "as prompted"], table)
+    gap = scores[1] - scores[0]
+    print(f"plain minus swept: {gap.value:+.3f} +/- {gap.margin:.3f}\n")
+    save_rows(pictures, folder / "masked.png")
+
+
+def write_references(folder):
+    """The first two test images of each seen class, bleached."""
+    images, labels = real("test")
+    chosen = torch.cat([(labels == label).nonzero()[:2, 0] for label in SEEN])
+    for number in chosen.tolist():
+        media.save_image(bleached(images[number]), folder / f"{number}.png")
+        (folder / f"{number}.txt").write_text(PROMPTS[labels[number]])
+    return bleached(images[chosen])
+
+
+def folder_hash(folder):
+    return [
+        hashlib.sha256(path.read_bytes()).digest() for path in sorted(folder.rglob("*")) if path.is_file()
+    ]
+
+
+def judge_style(folder, accuracy):
+    references, before = write_references(folder / "references"), folder_hash(folder / "masked")
+    train(folder / "style", "fashion-style", f"data.path={folder}/references", f"model.base={folder}/masked")
+    base, style = posthoc.load(folder / "masked"), posthoc.load(folder / "style")
+    seeds, prompts = range(STYLE_IMAGES), [PROMPTS[label] for label in UNSEEN]
+    labels = torch.tensor(UNSEEN).repeat(STYLE_IMAGES // len(UNSEEN))
+    test_images, test_labels = real("test")
+    unseen = torch.isin(test_labels, torch.tensor(UNSEEN))
+    # Guidance alone brightens samples, so the control is the same sampler with an adapter that does nothing.
+    control = posthoc.load(folder / "style")
+    nn.init.zeros_(control.task.main.up)
+    styled, tokenizer = bleached(test_images[unseen]), base.task.tokenizer
+    sets = {
+        "real": (test_images[unseen], test_labels[unseen]),
+        "real, bleached": (styled, test_labels[unseen]),
+        "real, bleached, through the tokenizer": (
+            tokenizer.decode(tokenizer.encode(styled[:STYLE_IMAGES])),
+            test_labels[unseen][:STYLE_IMAGES],
+        ),
+        "base": (base.sample(seeds, prompt=prompts), labels),
+        "base, at the adapter's guidance": (control.sample(seeds, prompt=prompts), labels),
+        "adapter": (style.sample(seeds, prompt=prompts), labels),
+    }
+    table = [[name, f"{whiteness(pair[0]):.2f}", accuracy(*pair)] for name, pair in sets.items()]
+    say_table(["unseen classes", "whiteness", "as prompted"], table)
+    print(f"swept adapter: {style.origin['std']} at {style.origin['samples']}, {style.settings!r}")
+    print("the base's files are unchanged:", folder_hash(folder / "masked") == before)
+    off = style.sample(seeds, prompt=prompts, style_guidance=0)
+    print("with the adapter off, the samples are the base's:", torch.equal(off, sets["base"][0]))
+    save_rows([references, sets["base"][0][:10], *sets["adapter"][0][:30].split(10)], folder / "style.png")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", choices=["text", "style"])
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    train(folder / "tokenizer", "fashion-tokenizer")
+    train(folder / "masked", "fashion-masked", f"model.tokenizer={folder}/tokenizer")
+    accuracy = classifier(folder / "classifier.pt")
+    print(f"the classifier on real test images: {accuracy(*real('test'))}\n")
+    if arguments.only != "style":
+        judge_text(folder, accuracy)
+    if arguments.only != "text":
+        judge_style(folder, accuracy)
+
+
+if __name__ == "__main__":
+    main()
