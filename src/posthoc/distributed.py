@@ -56,7 +56,7 @@ def choose_device(name: str = "auto") -> torch.device:
         raise PosthocError(f"device '{name}' was asked for, but this PyTorch finds no such device.")
     if kind != "cuda":
         return torch.device(kind)
-    number = int(index or os.environ.get("LOCAL_RANK", 0))
+    number = int(index or os.environ.get("LOCAL_RANK", "0"))
     if number >= torch.cuda.device_count():
         raise PosthocError(f"this process needs GPU {number}, but there are {torch.cuda.device_count()}.")
     return torch.device("cuda", number)

@@ -33,8 +33,8 @@ def _check_size(text: str, source: object) -> None:
             sizes[anchor] = values - before
         elif isinstance(event, yaml.AliasEvent):
             values += MAX_VALUES if event.anchor in dict(unfinished) else sizes.get(event.anchor, 0)
-        if getattr(event, "tag", None) and "python/" in event.tag:
-            raise PosthocError(f"{source} has the tag {event.tag}; a config holds plain values only.")
+        if "python/" in (tag := getattr(event, "tag", None) or ""):
+            raise PosthocError(f"{source} has the tag {tag}; a config holds plain values only.")
         values += 1
         if len(unfinished) > MAX_DEPTH:
             raise PosthocError(f"{source} is nested more than {MAX_DEPTH} levels deep.")

@@ -68,7 +68,7 @@ class Importer:
             raise PosthocError(f"target '{target}' cannot be imported: {error}.") from error
         if not callable(found := getattr(module, name, None)):
             raise PosthocError(f"target '{target}': {home} has no '{name}'.{suggestion(name, dir(module))}")
-        return found  # type: ignore[no-any-return]
+        return found
 
     def build(self, target: str, params: dict[str, Any], *arguments: Any, **offered: Any) -> Any:
         """Call the target. Of `offered`, it gets those that its signature names."""

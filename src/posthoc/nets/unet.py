@@ -93,7 +93,8 @@ class Block(nn.Module):
         weight = self.attn_qkv.effective_weight().view(channels, 3, channels).transpose(0, 1).flatten(0, 1)
         qkv = F.linear(x.permute(0, 2, 3, 1), weight.to(x.dtype))
         qkv = normalise(qkv.view(count, height * width, 3, self.heads, -1), dim=-1)
-        y = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4).unbind())
+        query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
+        y = F.scaled_dot_product_attention(query, key, value)
         return y.transpose(1, 2).reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
 
@@ -181,7 +182,7 @@ class UNet(nn.Module):
         embedding = self._embed(noise_level, label)
         # The channel of ones stands in for the biases that the layers lack.
         x = torch.cat([x, torch.ones_like(x[:, :1])], dim=1).contiguous(memory_format=torch.channels_last)
-        skips = []
+        skips: list[Tensor] = []
         for layer in self.enc.values():
             x = layer(x, embedding) if skips else layer(x)
             skips.append(x)

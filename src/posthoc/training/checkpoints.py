@@ -28,7 +28,7 @@ _WHOLE = "state.safetensors"
 
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+        return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:

@@ -84,7 +84,7 @@ class ScheduledOptimizer:
             group["lr"] = rate * factor
         if getattr(self.optimizer, "_step_supports_amp_scaling", False):
             # Fused optimizers read the flag on the device, so the host need not wait for it.
-            self.optimizer.found_inf = skip  # type: ignore[attr-defined]
+            self.optimizer.found_inf = skip  # type: ignore[union-attr]
             self.optimizer.step()
         elif not skip.item():
             self.optimizer.step()
