@@ -120,8 +120,12 @@ def main():
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--repeats", type=int, default=20)
     arguments = parser.parse_args()
-    run = open_run(arguments.run, [*SETTINGS, *arguments.overrides])
-    sweep = RunSweep(run.folder, run.candidates, run.data(), run.config.sweep, progress=Activity())
+    overrides = [*SETTINGS, *arguments.overrides]
+    run = open_run(arguments.run, overrides)
+    flags = [f"--set={item.removeprefix('sample.')}" for item in overrides if item.startswith("sample.")]
+    sweep = RunSweep(
+        run.folder, run.candidates, run.data(), run.config.sweep, flags=flags, progress=Activity()
+    )
 
     grid = {one: sweep.measure(one, IMAGES) for one in sweep.space.grid() if one.std is not None}
     best = min(grid, key=lambda one: grid[one].value)
