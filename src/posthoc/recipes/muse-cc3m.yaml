@@ -1,4 +1,4 @@
-# MUSE-Pytorch's 501M text model, not trained here: data.path=SHARDS model.tokenizer=VQGAN
+# MUSE-Pytorch's CC3M text model, not trained here: data.path=SHARDS model.tokenizer=VQGAN
 recipe: muse-imagenet
 data:
   flip: false

@@ -1,4 +1,4 @@
-# StyleDrop-PyTorch's settings for the 501M text model, not trained here: data.path=JSON model.base=MODEL
+# StyleDrop-PyTorch's settings for the CC3M text model, not trained here: data.path=JSON model.base=MODEL
 recipe: style
 sample:
   steps: 36
