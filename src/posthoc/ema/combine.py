@@ -186,12 +186,12 @@ class _Worker:
     ) -> None:
         """On a CPU it goes tile by tile, so that widened values are still in the cache when they are used."""
         step = _TILE_VALUES // len(values) if result.is_cpu else values.shape[1]
+        widened = self._scratch.matrix("widened", len(values), step, result.dtype, result.device)
         for start in range(0, values.shape[1], step):
             columns = slice(start, start + step)
             tile = values[:, columns]
             if tile.dtype != result.dtype:
-                rows, width = tile.shape
-                tile = self._scratch.matrix("widened", rows, width, result.dtype, result.device).copy_(tile)
+                tile = widened[:, : tile.shape[1]].copy_(tile)
             if origin is not None:
                 tile -= origin[columns]
             result[:, columns].addmm_(coefficients, tile, beta=0 if first else 1)

@@ -22,10 +22,10 @@ class Destination(Sink, Protocol):
 
 def converted(values: Tensor, dtype: torch.dtype, name: str, into: Tensor | None = None) -> Tensor:
     result = values.to(dtype) if into is None else into.copy_(values)
-    if dtype == torch.float16 != values.dtype and values.numel():
-        limit = torch.finfo(dtype).max
-        if (values.amax() > limit or values.amin() < -limit) and (result.isinf() & values.isfinite()).any():
-            raise PosthocError(f"'{name}' has values too large for float16. Use --dtype float32.")
+    # A sum is the quickest way to learn that there is no infinity.
+    suspect = dtype == torch.float16 != values.dtype and not result.sum(-1).isfinite().all()
+    if suspect and (result.isinf() & values.isfinite()).any():
+        raise PosthocError(f"'{name}' has values too large for float16. Use --dtype float32.")
     return result
 
 

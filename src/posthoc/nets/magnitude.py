@@ -81,7 +81,11 @@ def force_weight_norm(network: nn.Module) -> None:
 
     It runs between steps on the stored weights. Rows are independent, so FSDP2 shards need no exchange.
     """
-    for layer in network.modules():
-        if isinstance(layer, MPLayer) and layer.weight.requires_grad:
-            rows = layer.weight.to_local() if hasattr(layer.weight, "to_local") else layer.weight
-            rows.div_(_row_norms(rows).div_(layer.root_fan_in).add_(EPSILON))
+    layers = [m for m in network.modules() if isinstance(m, MPLayer) and m.weight.requires_grad]
+    if not layers:
+        return
+    rows = [m.weight.to_local() if hasattr(m.weight, "to_local") else m.weight for m in layers]
+    magnitudes = [_row_norms(weight) for weight in rows]
+    torch._foreach_div_(magnitudes, [layer.root_fan_in for layer in layers])
+    torch._foreach_add_(magnitudes, EPSILON)
+    torch._foreach_div_(rows, magnitudes)

@@ -33,7 +33,9 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The 2-norm of all of them together, the same on every rank."""
 
     def norm(parts: list[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(parts).to(device, torch.float32)
+        if not parts:
+            return torch.zeros((), device=device)
+        return torch.stack(torch._foreach_norm(parts)).float().norm()
 
     unsharded = norm([tensor for tensor in tensors if not is_sharded(tensor)])
     if not (shards := [local_part(tensor) for tensor in tensors if is_sharded(tensor)]):
