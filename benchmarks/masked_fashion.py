@@ -9,14 +9,10 @@ The classifier sees real images only, half of them in the style, and the sweeps 
 import argparse
 import hashlib
 import itertools
-import os
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
+from judging import fashion, fashion_classifier, save_rows, train
 from torch import nn
 
 import posthoc
@@ -24,8 +20,6 @@ from posthoc import media
 from posthoc.cli.terminal import say_table
 from posthoc.config.opening import open_run
 from posthoc.data.arrays import FASHION_CLASSES
-from posthoc.data.config import DataConfig
-from posthoc.data.sources import open_data
 from posthoc.search.scoring import SEARCH_SEEDS, Scorer
 
 PROMPTS = [f"a {name}" for name in FASHION_CLASSES]
@@ -43,52 +37,6 @@ def whiteness(images):
     """The brightness of the pixels that are not background, from 0 to 1, averaged over images."""
     garment = images > BACKGROUND
     return float(((images / 255 * garment).sum((1, 2, 3)) / garment.sum((1, 2, 3)).clamp(min=1)).mean())
-
-
-def real(split):
-    dataset = open_data(DataConfig(path="fashion-mnist", split=split)).reference
-    batch = dataset.load(range(len(dataset)))
-    return batch["image"], batch["label"]
-
-
-def train(out, *arguments):
-    if (out / "best").exists():
-        return
-    began, before = time.monotonic(), sum(os.times()[2:4])
-    subprocess.run([sys.executable, "-m", "posthoc", "train", *arguments, "--out", out], check=True)
-    print(f"{out}: {time.monotonic() - began:.0f} s, of CPU time {sum(os.times()[2:4]) - before:.0f} s")
-
-
-def classifier(path):
-    """Returns `accuracy(images, labels)`."""
-    torch.manual_seed(0)
-    network = nn.Sequential(
-        *(nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
-        *(nn.Flatten(), nn.Linear(32 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, 10)),
-    )
-    if not path.exists():
-        images, labels = real("train")
-        images, labels = torch.cat([images, bleached(images)]), labels.repeat(2)
-        batches, optimizer = torch.randperm(len(images)).split(64), torch.optim.Adam(network.parameters())
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.005, total_steps=len(batches))
-        for rows in batches:
-            optimizer.zero_grad()
-            F.cross_entropy(network(images[rows] / 255), labels[rows]).backward()
-            optimizer.step()
-            schedule.step()
-        torch.save(network.state_dict(), path)
-    network.load_state_dict(torch.load(path))
-
-    @torch.no_grad()
-    def accuracy(images, labels):
-        return f"{(network(images / 255).argmax(1) == labels).float().mean():.1%}"
-
-    return accuracy
-
-
-def save_rows(rows, path):
-    enlarged = torch.cat(rows).repeat_interleave(2, -1).repeat_interleave(2, -2)
-    media.save_image_grid(enlarged, path, rows=len(rows), padding=2)
 
 
 def judge_text(folder, accuracy):
@@ -128,7 +76,7 @@ def judge_text(folder, accuracy):
 
 def write_references(folder):
     """The first two test images of each seen class, bleached."""
-    images, labels = real("test")
+    images, labels = fashion("test")
     chosen = torch.cat([(labels == label).nonzero()[:2, 0] for label in SEEN])
     for number in chosen.tolist():
         media.save_image(bleached(images[number]), folder / f"{number}.png")
@@ -148,7 +96,7 @@ def judge_style(folder, accuracy):
     base, style = posthoc.load(folder / "masked"), posthoc.load(folder / "style")
     seeds, prompts = range(STYLE_IMAGES), [PROMPTS[label] for label in UNSEEN]
     labels = torch.tensor(UNSEEN).repeat(STYLE_IMAGES // len(UNSEEN))
-    test_images, test_labels = real("test")
+    test_images, test_labels = fashion("test")
     unseen = torch.isin(test_labels, torch.tensor(UNSEEN))
     # Guidance alone brightens samples, so the control is the same sampler with an adapter that does nothing.
     control = posthoc.load(folder / "style")
@@ -182,8 +130,12 @@ def main():
     folder = arguments.folder
     train(folder / "tokenizer", "fashion-tokenizer")
     train(folder / "masked", "fashion-masked", f"model.tokenizer={folder}/tokenizer")
-    accuracy = classifier(folder / "classifier.pt")
-    print(f"the classifier on real test images: {accuracy(*real('test'))}\n")
+    classify = fashion_classifier(folder / "classifier.pt", bleached)
+
+    def accuracy(images, labels):
+        return f"{(classify(images).argmax(1) == labels).float().mean():.1%}"
+
+    print(f"the classifier on real test images: {accuracy(*fashion('test'))}\n")
     if arguments.only != "style":
         judge_text(folder, accuracy)
     if arguments.only != "text":

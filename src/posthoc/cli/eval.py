@@ -11,7 +11,7 @@ from posthoc.errors import PosthocError
 from posthoc.units import parse_count
 
 _MODEL_IMAGES = 1000
-_FEATURES = "auto, pixels, random-conv, dinov2, dinov2-small, inception, ..."
+_FEATURES = "auto, pixels, random-conv, random-clip, dinov2, dinov2-small, inception"
 
 
 @click.command("eval")
@@ -108,6 +108,7 @@ def _print(scores: dict[str, Any]) -> None:
         for key, title in titles.items()
         if scores[key] is not None
     ]
+    rows[1:1] = [[f"  of {name} alone", f"{value:.5g}", ""] for name, value in scores["parts"].items()]
     say_table(["metric", "value", "95% interval"], rows)
     if copies := scores["copies"]:
         say(

@@ -46,6 +46,9 @@ class Clips(Listed):
         self._keeps = quick & (np.cumsum(self.lengths * quick * (channels * height * width)) <= memory)
         self._kept: dict[int, np.ndarray] = {}
 
+    def window_counts(self) -> np.ndarray:
+        return np.maximum(1, self.lengths // (self.frames * self.spacing[0]))
+
     def _windows(self, lengths: np.ndarray, noise: Noise | None) -> tuple[np.ndarray, np.ndarray]:
         least, most = self.spacing
         if noise is None:

@@ -11,7 +11,7 @@ from posthoc.data.parallel import in_order, in_processes
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset
 from posthoc.errors import PosthocError
-from posthoc.seeding import Noise
+from posthoc.seeding import Noise, derive_seed
 
 __all__ = ["Stream"]
 
@@ -75,7 +75,7 @@ class Stream:
     def __init__(
         self, data: Data, seed: int = 0, workers: int | None = None, prefetch: int | None = None
     ) -> None:
-        self.seed = seed
+        self._data, self.seed = data, seed
         self.workers = data.workers if workers is None else workers
         self.prefetch = prefetch or data.prefetch
         self._dataset: Dataset = data.reference
@@ -87,6 +87,10 @@ class Stream:
         even = np.allclose(per_item, per_item[0], rtol=1e-9, atol=0)
         self._order = _Shuffle(len(self._dataset), seed, "") if even else _Mixture(sizes, weights, seed)
 
+    def fork(self, name: str) -> "Stream":
+        """The same data in an independent order."""
+        return Stream(self._data, derive_seed(self.seed, name), self.workers, self.prefetch)
+
     def indices(self, start: int, count: int) -> list[int]:
         """The items of `data.reference` that stand at these positions."""
         return self._order(np.arange(start, start + count, dtype=np.int64)).tolist()
@@ -97,12 +101,14 @@ class Stream:
         noise = Noise.of(positions, "augment", self.seed)
         return {**self._dataset.load(self.indices(start, count), noise), "position": positions}
 
-    def batches(self, start: int, batch: int, rank: int = 0, world: int = 1) -> Generator[Batch, None, None]:
-        """For ever, this rank's contiguous share of each global batch from position `start` on."""
+    def batches(
+        self, start: int, batch: int, rank: int = 0, world: int = 1, every: int = 1
+    ) -> Generator[Batch, None, None]:
+        """For ever, this rank's contiguous share of every `every`-th global batch from `start` on."""
         if batch < 1 or batch % world:
             raise PosthocError(f"a batch of {batch} cannot be shared evenly by {world} processes.")
         share = batch // world
-        starts = itertools.count(start + rank * share, batch)
+        starts = itertools.count(start + rank * share, batch * every)
         if self._dataset.loading == "processes" and self.workers:
             return in_processes(partial(self.at, count=share), starts, self.workers, self.prefetch)
         workers = self.workers if self._dataset.loading == "threads" else 0

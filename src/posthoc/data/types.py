@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
 from posthoc.schema import Section
@@ -48,6 +49,11 @@ class DataSpec(Section):
     """The length of vector labels; 0 for classes or no labels."""
     captioned: bool = False
 
+    @property
+    def label_width(self) -> int:
+        """The length of a label as a vector: classes are one-hot."""
+        return len(self.classes) or self.label_dim
+
 
 class Dataset(ABC):
     """Numbered items of one shape."""
@@ -69,6 +75,10 @@ class Dataset(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Changes with the items or their preprocessing, but not when the data is moved or copied."""
+
+    def window_counts(self) -> np.ndarray:
+        """For each item, how many clips it holds end to end, of which `noise` picks one."""
+        return np.ones(len(self), dtype=np.int64)
 
     def all_captions(self) -> list[str]:
         """Every item's caption. Data sets that know them without reading images say so here."""

@@ -10,6 +10,8 @@ from torch import Tensor
 from posthoc.data.types import Batch, Dataset, Loading, mirrored
 from posthoc.seeding import Noise
 
+_ENOUGH_CLIPS = 10_000
+
 
 def digest(*parts: object) -> str:
     """A fingerprint of arrays, and of anything else by its `repr`."""
@@ -34,6 +36,9 @@ class View(Dataset):
     def __len__(self) -> int:
         return len(self.base)
 
+    def window_counts(self) -> np.ndarray:
+        return self.base.window_counts()
+
     def all_captions(self) -> list[str]:
         return self.base.all_captions()
 
@@ -52,9 +57,33 @@ class Subset(View):
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), self.indices)
 
+    def window_counts(self) -> np.ndarray:
+        return self.base.window_counts()[self.indices]
+
     def all_captions(self) -> list[str]:
         captions = self.base.all_captions()
         return [captions[index] for index in self.indices]
+
+
+class _Windows(Subset):
+    """Fixed draws of what training would show of each video."""
+
+    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+        return super().load(indices, Noise.of(indices, "windows"))
+
+    def fingerprint(self) -> str:
+        return digest(super().fingerprint(), "windows")
+
+    def window_counts(self) -> np.ndarray:
+        return np.ones(len(self), dtype=np.int64)
+
+
+def for_scoring(dataset: Dataset) -> Dataset:
+    """Images as they are. Long videos give several clips each, until there are enough for a score."""
+    if not dataset.spec.frames:
+        return dataset
+    counts = np.minimum(dataset.window_counts(), -(-_ENOUGH_CLIPS // len(dataset)))
+    return _Windows(dataset, np.repeat(np.arange(len(dataset)), counts))
 
 
 class Flipped(View):
@@ -130,6 +159,9 @@ class Joined(Dataset):
 
     def fingerprint(self) -> str:
         return digest(*(part.fingerprint() for part in self.parts))
+
+    def window_counts(self) -> np.ndarray:
+        return np.concatenate([part.window_counts() for part in self.parts])
 
     def all_captions(self) -> list[str]:
         return [caption for part in self.parts for caption in part.all_captions()]

@@ -18,6 +18,8 @@ from posthoc.errors import PosthocError, require
 from posthoc.media.images import ValueRange, check_layout, first_samples, tile, to_uint8
 from posthoc.storage.atomic import commit, partial_name, remove
 
+PREVIEW_FPS = 8
+"""For the short clips of previews and reports."""
 WriteFrame = Callable[[np.ndarray], None]
 
 

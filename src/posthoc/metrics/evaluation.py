@@ -7,6 +7,7 @@ from torch import Tensor
 
 from posthoc.errors import warn
 from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.frechet import Moments, frechet_distance
 from posthoc.metrics.pairwise import NEIGHBOURS, find_copies, precision_recall
 from posthoc.metrics.reference import PAIRED_FEATURES, Reference
 
@@ -36,6 +37,7 @@ def evaluate(features: Tensor, reference: Reference, extractor: Extractor) -> di
             )
     return {
         **scores,
+        "parts": {name: _part_distance(features, reference, part) for name, part in extractor.parts.items()},
         "margins": margins,
         "frechet_name": extractor.title,
         "features": extractor.name,
@@ -43,3 +45,8 @@ def evaluate(features: Tensor, reference: Reference, extractor: Extractor) -> di
         "samples": count,
         "reference_samples": reference.count,
     }
+
+
+def _part_distance(features: Tensor, reference: Reference, part: slice) -> float:
+    real = reference.moments
+    return frechet_distance(Moments.of(features[:, part]), Moments(real.mean[part], real.covariance[part, part]))

@@ -1,4 +1,4 @@
-"""What turns samples into feature vectors, and the two kinds that need no download."""
+"""What turns samples into feature vectors, and the plainest kind: the pixels."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,7 +13,6 @@ from torch import Tensor
 
 from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
-from posthoc.seeding import Noise
 
 
 class Extractor(ABC):
@@ -24,6 +23,8 @@ class Extractor(ABC):
     """Which of "images" and "clips" it can read."""
     distance_name = "Frechet distance"
     batch = 256
+    parts: ClassVar[Mapping[str, slice]] = {}
+    """Runs of features that mean something on their own, by name."""
 
     def __init__(self, spec: DataSpec, size: int | None, weights: str | None, device: torch.device) -> None:
         self.spec, self.size, self.weights, self.device = spec, size, weights, device
@@ -98,7 +99,7 @@ def weights_hash(tensors: Mapping[str, Tensor]) -> str:
     )
 
 
-def _fit_within(spec: DataSpec, edge: int) -> tuple[int, int]:
+def fit_within(spec: DataSpec, edge: int) -> tuple[int, int]:
     scale = edge / max(spec.height, spec.width)
     return max(1, round(spec.height * scale)), max(1, round(spec.width * scale))
 
@@ -114,9 +115,9 @@ class Pixels(Extractor):
         super().__init__(spec, size, weights, device)
         self._refuse_weights()
         depth, edge = spec.channels * (spec.frames or 1), size or max(spec.height, spec.width)
-        while size is None and edge > 1 and depth * math.prod(_fit_within(spec, edge)) > self.MOST_FEATURES:
+        while size is None and edge > 1 and depth * math.prod(fit_within(spec, edge)) > self.MOST_FEATURES:
             edge //= 2
-        self.shape = _fit_within(spec, edge)
+        self.shape = fit_within(spec, edge)
         if (count := depth * math.prod(self.shape)) > 4 * self.MOST_FEATURES:
             raise PosthocError(f"pixels at {edge} px are {count:,} features, too many for a covariance.")
 
@@ -126,37 +127,3 @@ class Pixels(Extractor):
 
     def extract(self, samples: Tensor) -> Tensor:
         return F.adaptive_avg_pool2d(samples.flatten(1, -3) / 255, self.shape).flatten(1)
-
-
-class RandomConv(Extractor):
-    """Edges, textures and layout as a fixed, untrained convolutional network sees them."""
-
-    name = "random-conv"
-    WIDTHS = (32, 64, 128, 128)
-
-    def __init__(self, spec: DataSpec, size: int | None, weights: str | None, device: torch.device) -> None:
-        super().__init__(spec, size, weights, device)
-        self._refuse_weights()
-        self.shape = _fit_within(spec, size or min(max(spec.height, spec.width), 128))
-        # `Noise` gives the same filters under every release of torch, so stored statistics stay valid.
-        noise = Noise.of([0], "random-conv", device=device)
-        self.filters = []
-        for layer, (inputs, outputs) in enumerate(
-            zip((spec.channels, *self.WIDTHS), self.WIDTHS, strict=False)
-        ):
-            weight = noise.normal(layer, outputs, inputs, 3, 3)[0]
-            self.filters.append(weight * math.sqrt(2 / (9 * inputs)))
-
-    def describe(self) -> dict[str, Any]:
-        return {"size": max(self.shape), "resize": "area", "weights_hash": "seeded-1"}
-
-    def extract(self, samples: Tensor) -> Tensor:
-        x = F.adaptive_avg_pool2d(samples / 127.5 - 1, self.shape).contiguous(
-            memory_format=torch.channels_last
-        )
-        pooled = []
-        for layer, weight in enumerate(self.filters):
-            x = F.conv2d(x, weight, stride=2 if layer else 1, padding=1).relu_()
-            pooled.append(x.mean((2, 3)))
-        # The quadrants of a few channels keep the layout, which means over the image lose.
-        return torch.cat([*pooled, F.adaptive_avg_pool2d(x[:, :40], 2).flatten(1)], 1)

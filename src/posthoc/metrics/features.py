@@ -10,12 +10,13 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError, suggestion
-from posthoc.metrics.extractor import Extractor, Pixels, RandomConv
+from posthoc.metrics.extractor import Extractor, Pixels
 from posthoc.metrics.pairwise import share_of
 from posthoc.metrics.pretrained import Dinov2, Dinov2Small, Inception
+from posthoc.metrics.random_features import RandomClip, RandomConv
 
 EXTRACTORS: dict[str, type[Extractor]] = {
-    kind.name: kind for kind in (Pixels, RandomConv, Dinov2, Dinov2Small, Inception)
+    kind.name: kind for kind in (Pixels, RandomConv, RandomClip, Dinov2, Dinov2Small, Inception)
 }
 Advance = Callable[[int], None]
 """Told how many more samples are done."""
@@ -23,8 +24,10 @@ Advance = Callable[[int], None]
 
 def default_features(spec: DataSpec) -> str:
     """What `auto` means. It never needs a download."""
+    if spec.frames:
+        return "random-clip" if spec.frames > 1 else "pixels"
     small = spec.channels * spec.height * spec.width <= 1024
-    return "pixels" if small or spec.frames else "random-conv"
+    return "pixels" if small else "random-conv"
 
 
 def check_features(name: str) -> str:

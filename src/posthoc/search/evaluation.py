@@ -9,6 +9,7 @@ from torch import Tensor
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.data.types import Dataset
+from posthoc.data.views import for_scoring
 from posthoc.metrics.evaluation import evaluate
 from posthoc.metrics.extractor import Extractor
 from posthoc.metrics.features import FeatureChoice, spec_of, spread
@@ -20,7 +21,7 @@ from posthoc.tasks.model import Model
 def open_images(name: str, resolution: Any, frames: int | None, labels: bool = False) -> Dataset:
     # Each image is read once, so none is kept in memory.
     values = {"path": name, "resolution": resolution, "frames": frames, "labels": labels, "memory": 0}
-    return open_data(DataConfig.parse(values)).reference
+    return for_scoring(open_data(DataConfig.parse(values)).reference)
 
 
 @dataclass

@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from posthoc import media
+from posthoc.media.video import PREVIEW_FPS
 from posthoc.search.plots import draw_plots
 from posthoc.search.summary import final_table, round_table
 from posthoc.storage.atomic import write_text
 
 _LARGEST_EDGE = 256
-_CLIP_FPS = 8
 
 
 def _data_url(kind: str, content: bytes) -> str:
@@ -32,7 +32,7 @@ def _strip(samples: Tensor) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / f"strip.{kind}"
         if kind == "gif":
-            media.save_video_grid(samples, path, _CLIP_FPS, rows, padding=1)
+            media.save_video_grid(samples, path, PREVIEW_FPS, rows, padding=1)
         else:
             media.save_image_grid(samples, path, rows, padding=1)
         edge = samples.shape[-1]

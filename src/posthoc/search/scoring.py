@@ -10,6 +10,7 @@ from torch import Tensor
 
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset
+from posthoc.data.views import for_scoring
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.extractor import Extractor
@@ -90,7 +91,7 @@ def why_no_reference(config: SweepConfig, data: Data) -> str | None:
             f"the data holds {data.spec.kind}, and samples are scored against pictures. Give statistics "
             "as sweep.reference=FILE.npz, or set sweep.metric=loss."
         )
-    return "a score needs at least 2 reference images." if len(data.reference) < 2 else None
+    return "a score needs at least 2 reference images." if len(for_scoring(data.reference)) < 2 else None
 
 
 class Scorer:
@@ -118,7 +119,8 @@ class Scorer:
             return stored_reference(config.reference, choice, self.sampler.rows(self._model, [0], None))
         assert self.data, "without data, the config must name statistics"
         extractor = choice.extractor(self.data.spec)
-        return extractor, reference_of(self.data.reference, extractor, config.reference_images, self._advance)
+        real = for_scoring(self.data.reference)
+        return extractor, reference_of(real, extractor, config.reference_images, self._advance)
 
     @property
     def extractor(self) -> Extractor:

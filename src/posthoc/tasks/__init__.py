@@ -6,4 +6,6 @@ BUILT_IN_TASKS = {
     "tokenizer": "posthoc.tasks.tokenizer.Tokenizer",
     "masked": "posthoc.tasks.masked.Masked",
     "style": "posthoc.tasks.style.Style",
+    "gan": "posthoc.tasks.gan.Gan",
+    "video-gan": "posthoc.tasks.gan.VideoGan",
 }

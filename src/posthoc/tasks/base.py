@@ -1,7 +1,7 @@
 """A task: named networks, the phases that train them, and how to sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -71,6 +71,14 @@ class Task(ABC):
     @abstractmethod
     def sample(self, seeds: Sequence[int], condition: Batch, settings: Any) -> Tensor:
         """uint8 (N, C, H, W), or (N, C, T, H, W) for clips. Item i depends only on seed i and condition i."""
+
+    def segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Any, frames: int
+    ) -> Iterator[Tensor]:
+        """Clips of `frames` frames, as pieces like `sample`'s that follow each other in time."""
+        if frames != self.spec.frames:
+            raise PosthocError(f"this model makes clips of {self.spec.frames} frames only.")
+        yield self.sample(seeds, condition, settings)
 
     @property
     def sampled_names(self) -> tuple[str, ...]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from posthoc.nets.unet import UNet, UNetConfig
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.latents import LatentConfig, LatentSpace
 from posthoc.training.phase import Phase, Step
 
@@ -75,7 +75,7 @@ class Diffusion(Task):
             self.latents = LatentSpace(self.model, spec, self.model.sigma_data, setup.facts)
             self.networks["latents"], self.sampled = self.latents, ("denoiser", "latents")
         self.shape = self.latents.shape if self.latents else (spec.channels, spec.height, spec.width)
-        self.label_dim = len(spec.classes) or spec.label_dim
+        self.label_dim = spec.label_width
         unet = setup.networks.get("denoiser")
         if unet is None:
             unet = UNet(self.model, self.shape, self.label_dim)
@@ -99,13 +99,7 @@ class Diffusion(Task):
         force_weight_norm(self.main)
 
     def _label(self, batch: Batch, count: int) -> Tensor | None:
-        """(N, label_dim); a row of zeros means no label."""
-        if not self.label_dim:
-            return None
-        if "label" not in batch:
-            return torch.zeros(count, self.label_dim, device=self.device)
-        label = batch["label"].to(self.device)
-        return (label if label.ndim == 2 else F.one_hot(label, self.label_dim)).float()
+        return label_vectors(self.spec, batch, count, self.device)
 
     def _error(self, batch: Batch, noise: Noise, label_dropout: float) -> tuple[Tensor, Tensor]:
         clean = self.latents.draw(batch["latent"], noise) if self.latents else from_pixels(batch["image"])

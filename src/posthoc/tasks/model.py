@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +53,7 @@ class Model:
         prompt: str | Sequence[str] | None = None,
         image: Picture | None = None,
         mask: Picture | None = None,
+        frames: int | None = None,
         batch: int = 64,
         **settings: Any,
     ) -> Tensor:
@@ -58,9 +61,12 @@ class Model:
 
         Without `label` or `prompt`, seeds take the classes in turn. `settings` override the stored ones.
         A masked model keeps `image` and fills in where `mask` is white; both are files or tensors.
+        Clips are as long as in training, or `frames` long.
         """
         condition = self.condition(seeds, label, prompt)
         condition |= picture_condition(self.task.image_shape, len(seeds), image, mask)
+        if frames is not None:
+            return torch.cat([*self.segments(seeds, frames, condition, batch, **settings)], 2)
         return torch.cat([images for _, images in self.batches(seeds, condition, batch, **settings)])
 
     def with_settings(self, **changes: Any) -> "Model":
@@ -110,15 +116,44 @@ class Model:
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """The seeds and samples of one batch after another."""
         chosen = self.with_settings(**settings).settings
+        for part, own in self._split(seeds, condition, batch):
+            with self._sampling():
+                images = self.task.sample(part, own, chosen)
+            yield part, images.cpu()
+
+    def segments(
+        self, seeds: Sequence[int], frames: int, condition: Batch | None = None, batch: int = 64, **settings: Any
+    ) -> Iterator[Tensor]:
+        """All seeds' clips, one (N, C, T, H, W) after another in time, as `save_video_grid` takes them."""
+        if not self.task.spec.frames:
+            raise PosthocError("this model makes images, so it takes no number of frames.")
+        if frames < 1:
+            raise PosthocError(f"frames is {frames}, but it should be at least 1.")
+        chosen = self.with_settings(**settings).settings
+        lanes = [self.task.segments(*part, chosen, frames) for part in self._split(seeds, condition, batch)]
+        while True:
+            # Not around the yield, which would switch off the caller's gradients too.
+            with self._sampling():
+                pieces = [piece.cpu() for lane in lanes for piece in islice(lane, 1)]
+            if not pieces:
+                return
+            yield torch.cat(pieces)
+
+    def _split(
+        self, seeds: Sequence[int], condition: Batch | None, batch: int
+    ) -> Iterator[tuple[Sequence[int], Batch]]:
         condition = self.task.condition(seeds) if condition is None else condition
         if self.guide and not (self.task.takes_guide and type(self.guide.task) is type(self.task)):
             raise PosthocError("this kind of model cannot be guided by that one.")
         for start in range(0, len(seeds), batch):
             part = slice(start, start + batch)
-            self.task.guide = self.guide.task if self.guide else None
-            with torch.no_grad():
-                images = self.task.sample(seeds[part], {k: v[part] for k, v in condition.items()}, chosen)
-            yield seeds[part], images.cpu()
+            yield seeds[part], {key: value[part] for key, value in condition.items()}
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        self.task.guide = self.guide.task if self.guide else None
+        with torch.no_grad():
+            yield
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a model folder, replacing the model that is there."""

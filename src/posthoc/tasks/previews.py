@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from posthoc import distributed, media
+from posthoc.media.video import PREVIEW_FPS
 from posthoc.schema import Section
 from posthoc.tasks.base import Task
 from posthoc.training.hooks import Hook
@@ -29,8 +30,10 @@ class Previews(Hook):
         classes = len(self.task.spec.classes)
         rows = math.ceil(len(samples) / classes) if 4 <= classes <= 16 else None
         path: Path = trainer.folder.previews / f"{trainer.time:012d}.{'gif' if samples.ndim == 5 else 'png'}"
-        save = media.save_video_grid if samples.ndim == 5 else media.save_image_grid
-        save(samples, path, rows=rows)
+        if samples.ndim == 5:
+            media.save_video_grid(samples, path, PREVIEW_FPS, rows, padding=1)
+        else:
+            media.save_image_grid(samples, path, rows)
         trainer.journal.picture("preview", path, trainer.time)
         if figures:
             shown = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in figures.items())

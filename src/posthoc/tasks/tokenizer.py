@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from posthoc import distributed
@@ -14,10 +14,13 @@ from posthoc.data.parallel import chunks
 from posthoc.data.types import Batch, Dataset
 from posthoc.errors import PosthocError
 from posthoc.metrics.reference import shuffled
+from posthoc.nets.gan import Discriminator, PyramidConfig
 from posthoc.nets.vq import Autoencoder, AutoencoderConfig
 from posthoc.schema import Count, Section
 from posthoc.seeding import Noise
+from posthoc.tasks.adversary import DISCRIMINATOR, AdversarialLoss, Adversary
 from posthoc.tasks.base import Setup, Task
+from posthoc.training.optimizers import OptimizerConfig
 from posthoc.training.phase import Phase, Step
 
 if TYPE_CHECKING:
@@ -27,18 +30,28 @@ if TYPE_CHECKING:
 _DIAGNOSED = 512
 
 
+class TokenizerAdversary(AdversarialLoss):
+    start: Count = 0
+    """The sample from which the discriminator trains and the tokenizer tries to fool it."""
+    weight: PositiveFloat = 0.02
+    """Against the mean squared error."""
+    discriminator: PyramidConfig = PyramidConfig()
+
+
 class TokenizerLoss(Section):
     commitment: NonNegativeFloat = 0.25
     """The pull of the encoder toward its codes. The codes' pull toward the encoder has weight 1."""
     revive_after: Count = 1000
     """Samples for which a code may go unused before it is moved to where it is needed; 0 is never."""
+    adversarial: TokenizerAdversary | None = None
 
 
 class Tokenizer(Task):
     ModelConfig = AutoencoderConfig
     LossConfig = TokenizerLoss
+    sampled = ("autoencoder",)
     # Revival writes single rows of the codebook, so it stays whole on every rank.
-    eager = ("autoencoder",)
+    eager = ("autoencoder", DISCRIMINATOR)
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -55,9 +68,30 @@ class Tokenizer(Task):
         self.autoencoder.register_buffer("idle", torch.zeros(setup.model.codes, dtype=torch.int64))
         self._seen: list[tuple[Tensor, Tensor]] = []
         self._examples: Dataset | None = None
+        self.adversary: Adversary | None = None
+        if config := self.objective.adversarial:
+            # Labels say nothing on how well an image is reconstructed.
+            unlabelled = spec.replace(classes=(), label_dim=0)
+            if DISCRIMINATOR not in self.networks:
+                self.networks[DISCRIMINATOR] = Discriminator(config.discriminator, unlabelled)
+            self.adversary = Adversary(self.networks[DISCRIMINATOR], config, unlabelled)
 
     def phases(self) -> list[Phase]:
-        return [Phase("tokenizer", ("autoencoder",), self._loss)]
+        phases = [Phase("tokenizer", ("autoencoder",), self._loss)]
+        if self.adversary and self.objective.adversarial:
+            phases += self.adversary.phases(self._fakes, self.objective.adversarial.start)
+        return phases
+
+    def adjust_optimizer(self, network: str, config: OptimizerConfig) -> OptimizerConfig:
+        return self.adversary.optimizer(config) if self.adversary and network == DISCRIMINATOR else config
+
+    def _centred(self, pixels: Tensor) -> Tensor:
+        """From the autoencoder's range to the discriminator's."""
+        return pixels.float() if self.autoencoder.config.black else pixels.float() * 2 - 1
+
+    def _fakes(self, batch: Batch, step: Step) -> Tensor:
+        network = self.autoencoder
+        return self._centred(network.pixels(network.codebook[network.encode(batch["image"])]))
 
     def _loss(self, batch: Batch, step: Step) -> Tensor:
         network = self.autoencoder
@@ -72,10 +106,17 @@ class Tokenizer(Task):
         worst = latents.detach().flatten(1, 2)[torch.arange(len(tokens)), to_encoder.argmax(1)]
         self._seen.append((tokens.flatten(), worst))
         step.log("reconstruction", error)
-        return error + to_encoder.mean(1) + self.objective.commitment * to_codes
+        loss = error + to_encoder.mean(1) + self.objective.commitment * to_codes
+        if self.adversary and (config := self.objective.adversarial) and step.time >= config.start:
+            fooling = self.adversary.fooling_loss(self._centred(decoded), batch, step.noise)
+            step.log("adversarial", fooling)
+            return loss + config.weight * fooling
+        return loss
 
     def after_step(self, phase: Phase, time: int) -> None:
         """Move codes that have long been unused onto the batch's worst-served latents, one an image."""
+        if DISCRIMINATOR in phase.networks:
+            return
         tokens, worst = (torch.cat(parts) for parts in zip(*self._seen, strict=True))
         self._seen.clear()
         idle, codebook = self.autoencoder.get_buffer("idle"), self.autoencoder.codebook

@@ -40,6 +40,8 @@ class Phase:
     weight: float = 1.0
     start: int = 0
     """In samples."""
+    fresh_batch: bool = False
+    """Whether it gets samples of its own in place of the step's batch. They do not count as time."""
 
 
 class Trainable(Protocol):

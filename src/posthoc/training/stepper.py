@@ -81,20 +81,29 @@ class Stepper:
         }
         self.meter = Meter(self.device)
 
-    def step(self, batch: Batch, time: int) -> None:
-        """Train on this rank's share of the global batch that starts at `time`."""
+    def due(self, time: int) -> list[Phase]:
+        step = time // self.config.batch
+        return [phase for phase in self.phases if time >= phase.start and step % phase.every == 0]
+
+    def step(self, batch: Batch, time: int, fresh: Mapping[str, Batch]) -> None:
+        """Train on this rank's share of the global batch that starts at `time`.
+
+        `fresh` holds the batches of the due phases that want their own, by name.
+        """
         # Seeding every step leaves no generator state to store.
         seed_globals(derive_seed(self.config.seed, distributed.rank(), time), self.device)
-        batch = {
+        batch = self._on_device(batch)
+        for phase in self.due(time):
+            with self._only(phase):
+                self._accumulate(phase, self._on_device(fresh[phase.name]) if phase.fresh_batch else batch, time)
+            self._update(phase, time)
+        self.layout.share_buffers()
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {
             key: value.to(self.device, non_blocking=True) if isinstance(value, Tensor) else value
             for key, value in batch.items()
         }
-        for phase in self.phases:
-            if time >= phase.start and (time // self.config.batch) % phase.every == 0:
-                with self._only(phase):
-                    self._accumulate(phase, batch, time)
-                self._update(phase, time)
-        self.layout.share_buffers()
 
     @contextmanager
     def _only(self, phase: Phase) -> Iterator[None]:

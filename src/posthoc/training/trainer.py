@@ -3,7 +3,7 @@
 import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 
 from posthoc import distributed
 from posthoc.data.stream import Stream
+from posthoc.data.types import Batch
 from posthoc.ema.averager import Averager
 from posthoc.errors import warn
 from posthoc.training.background import BackgroundWriter
@@ -74,14 +75,27 @@ class Trainer:
         size = self.config.train.batch
         self.journal.begin(self.time, self.config.train.samples)
         self._set_training(True)
-        with closing(
-            self.stream.batches(self.time, size, distributed.rank(), distributed.world_size())
-        ) as batches:
+        with ExitStack() as stack:
+
+            def batches_from_now(stream: Stream, every: int = 1) -> Iterator[Batch]:
+                batches = stream.batches(self.time, size, distributed.rank(), distributed.world_size(), every)
+                return stack.enter_context(closing(batches))
+
+            @cache
+            def own_batches(name: str, every: int) -> Iterator[Batch]:
+                return batches_from_now(self.stream.fork(name), every)
+
+            batches = batches_from_now(self.stream)
             while not self.finished and not self.interruptions.stop:
                 began = perf_counter()
                 batch = next(batches)
+                fresh = {
+                    phase.name: next(own_batches(phase.name, phase.every))
+                    for phase in self.stepper.due(self.time)
+                    if phase.fresh_batch
+                }
                 loaded = perf_counter()
-                self.stepper.step(batch, self.time)
+                self.stepper.step(batch, self.time, fresh)
                 self.time += size
                 for averager in self.averagers.values():
                     averager.update(size)

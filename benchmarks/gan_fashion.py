@@ -1,0 +1,56 @@
+"""An unconditional GAN on Fashion-MNIST, judged by a classifier that its sweep does not use.
+
+    python benchmarks/gan_fashion.py FOLDER
+
+If FOLDER lacks the run, it is trained through the `posthoc` command and timed. gan.png goes into FOLDER.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from judging import fashion, fashion_classifier, save_rows, train
+
+import posthoc
+from posthoc.cli.terminal import say_table
+from posthoc.config.opening import open_run
+from posthoc.data.arrays import FASHION_CLASSES
+from posthoc.search.scoring import Scorer
+
+IMAGES, SURE = 10_000, 0.9
+
+
+def main(folder):
+    train(folder / "gan", "fashion-gan")
+    classify, (real, labels) = fashion_classifier(folder / "classifier.pt"), fashion("test")
+    print(f"the classifier on real test images: {(classify(real).argmax(1) == labels).float().mean():.1%}\n")
+    run, swept = open_run(folder / "gan"), posthoc.load(folder / "gan")
+    sets = {
+        "real test images": real,
+        f"swept: std {swept.origin['std']} at {swept.origin['samples']:,}": swept.sample(range(IMAGES)),
+        "plain": run.candidates.model(None).sample(range(IMAGES)),
+    }
+    scorers = [
+        Scorer(run.config.sweep.replace(features=name), run.data(), swept) for name in ("pixels", "random-conv")
+    ]
+    scores, table, shares = [], [], []
+    for name, images in sets.items():
+        scores.append([scorer.estimate("frechet", scorer.extractor(images)) for scorer in scorers])
+        certainty, classes = classify(images).max(1)
+        table.append([name, *(f"{s.value:.3f}" for s in scores[-1]), f"{(certainty > SURE).float().mean():.1%}"])
+        shares.append([f"{share:.1%}" for share in classes.bincount(minlength=10) / len(images)])
+    say_table(["", *(scorer.extractor.title for scorer in scorers), f"classified above {SURE}"], table)
+    for scorer, _, ours, plain in zip(scorers, *scores, strict=True):
+        gap = plain - ours
+        print(f"plain minus swept, {scorer.extractor.name}: {gap.value:+.3f} +/- {gap.margin:.3f}")
+    print()
+    say_table(["class", "real", "swept", "plain"], zip(FASHION_CLASSES, *shares, strict=True))
+    _, ours, plain = sets.values()
+    classes = classify(ours).argmax(1)
+    # A column holds the first seeds that fall in its class; the last two rows repeat the first two, plain.
+    seeds = torch.stack([(classes == label).nonzero()[:4, 0] for label in range(10)], 1)
+    save_rows([*ours[seeds], *plain[seeds[:2]]], folder / "gan.png")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

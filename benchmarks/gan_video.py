@@ -1,0 +1,98 @@
+"""A video GAN on moving digits, against real clips and real clips with their frames shuffled or frozen.
+
+    python benchmarks/gan_video.py FOLDER
+
+If FOLDER lacks them, the MP4 files are written and the run is trained through the `posthoc` command and
+timed. Besides the clip score, a tracker follows each clip's centre of brightness and a classifier reads
+the digit there. The sweep uses neither. video.gif goes into FOLDER.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from judging import train
+from moving_digits import DIGIT, EDGE, FPS, digits, write_clips
+from sklearn.svm import SVC
+
+import posthoc
+from posthoc import media
+from posthoc.cli.terminal import say_table
+from posthoc.config.opening import open_run
+from posthoc.metrics.evaluation import evaluate
+from posthoc.metrics.reference import shuffled
+from posthoc.search.evaluation import open_images
+from posthoc.search.scoring import Scorer
+
+CLIPS, LATE, BACKGROUND = 1000, 204, 32
+
+
+def centres(frames):
+    """(..., 2) from (..., H, W): across, then down."""
+    mass = (frames.float() - BACKGROUND).clamp(min=1e-6)
+    places = [(mass.sum(dim) * (torch.arange(mass.shape[-1]) + 0.5)).sum(-1) for dim in (-2, -1)]
+    return torch.stack(places, -1) / mass.sum((-2, -1))[..., None]
+
+
+def around_centre(frames):
+    """The digit in each (H, W), as 64 numbers."""
+    frames = frames.flatten(0, -3)
+    scale = torch.eye(2).expand(len(frames), 2, 2) * (DIGIT / EDGE)
+    theta = torch.cat([scale, centres(frames)[..., None] * (2 / EDGE) - 1], 2)
+    grid = F.affine_grid(theta, [len(frames), 1, DIGIT, DIGIT], align_corners=False)
+    return F.avg_pool2d(F.grid_sample(frames[:, None] / 255, grid, align_corners=False), 2).flatten(1)
+
+
+def tracked(clips, reader):
+    steps = centres(clips[:, 0]).diff(dim=1)
+    onward = (steps[:, 1:] * steps[:, :-1]).sum(-1) > 0
+    read = torch.tensor(reader.predict(around_centre(clips[:, 0, [0, -1]]))).view(-1, 2)
+    shares = read[:, 0].bincount(minlength=10) / len(read)
+    return [
+        f"{steps.norm(dim=-1).mean():.2f}",
+        f"{onward.float().mean():.0%}",
+        f"{(read[:, 0] == read[:, 1]).float().mean():.0%}",
+        f"{shares.min():.0%} to {shares.max():.0%}",
+    ]
+
+
+def judge(run_folder, unseen_folder):
+    run, swept = open_run(run_folder), posthoc.load(run_folder)
+    frames, seeds = swept.task.spec.frames, range(CLIPS)
+    unseen = open_images(str(unseen_folder), EDGE, frames)
+    real = unseen.load(shuffled(len(unseen))[:CLIPS])["image"][:, :1]
+    torch.manual_seed(0)
+    long = swept.sample(seeds, frames=LATE + frames)
+    sets = {
+        "real, other paths": real,
+        "real, shuffled": torch.stack([clip[:, torch.randperm(frames)] for clip in real]),
+        "real, frozen": real[:, :, :1].expand_as(real),
+        f"swept: std {swept.origin['std']} at {swept.origin['samples']:,}": long[:, :, :frames],
+        f"swept, from frame {LATE}": long[:, :, LATE:],
+        "plain": run.candidates.model(None).sample(seeds),
+    }
+    images, labels = digits()
+    reader = SVC().fit(around_centre(F.pad(images * 255, [(EDGE - DIGIT) // 2] * 4)), labels)
+    scorer, table = Scorer(run.config.sweep, run.data(), swept), []
+    for name, clips in sets.items():
+        parts = evaluate(scorer.extractor(clips), scorer.reference, scorer.extractor)["parts"]
+        table.append([name, *(f"{value:.3f}" for value in parts.values()), *tracked(clips, reader)])
+    say_table(["", *parts, "pixels a frame", "keeps its way", "keeps its digit", "digits' shares"], table)
+    change = torch.stack([clip.float().diff(dim=1).abs().mean((0, 2, 3)) for clip in long]).mean(0)
+    between = torch.arange(len(change)) % frames == frames - 1
+    print(f"change per frame between segments {change[between].mean():.3f}, within {change[~between].mean():.3f}")
+    return long
+
+
+def main(folder):
+    for seed, name in enumerate(("clips", "unseen")):
+        if not (folder / name).exists():
+            write_clips(folder / name, seed)
+    train(folder / "video", "digits-video-gan", f"data.path={folder}/clips")
+    clips = judge(folder / "video", folder / "unseen")[:16, :, :64]
+    media.save_video_grid(clips, folder / "video.gif", FPS, rows=2, padding=1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

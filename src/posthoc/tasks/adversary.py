@@ -1,0 +1,95 @@
+"""The adversarial loss, for any task that makes pictures: non-saturating, with lazy R1."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from posthoc.data.types import Batch, DataSpec
+from posthoc.methods.augment import AugmentConfig, augment
+from posthoc.methods.pixels import from_pixels
+from posthoc.schema import Section
+from posthoc.seeding import Noise
+from posthoc.tasks.labels import label_vectors
+from posthoc.training.optimizers import OptimizerConfig
+from posthoc.training.phase import Phase, Step
+
+DISCRIMINATOR = "discriminator"
+"""The name of the network, and of its main phase."""
+_DISCRIMINATOR_RATE = 0.002
+Fakes = Callable[[Batch, Step], Tensor]
+
+
+class AdversarialLoss(Section):
+    r1_gamma: NonNegativeFloat = 1.0
+    r1_every: PositiveInt = 16
+    """In steps. The penalty is weighted by as much."""
+    augment: AugmentConfig = AugmentConfig()
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """A discriminator and its phases. Pictures are in [-1, 1]."""
+
+    network: nn.Module
+    config: AdversarialLoss
+    spec: DataSpec
+
+    def _logits(self, pictures: Tensor, batch: Batch, noise: Noise) -> Tensor:
+        """`pictures` may go through the batch's labels several times."""
+        label = label_vectors(self.spec, batch, len(batch["image"]), pictures.device)
+        if label is not None:
+            label = label.repeat(len(pictures) // len(label), 1)
+        return self.network(augment(pictures, noise, self.config.augment), label).float().flatten()
+
+    def fooling_loss(self, fakes: Tensor, batch: Batch, noise: Noise) -> Tensor:
+        return F.softplus(-self._logits(fakes, batch, noise))
+
+    def phases(self, fakes: Fakes, start: int = 0) -> list[Phase]:
+        config, own = self.config, (DISCRIMINATOR,)
+        telling = Phase(DISCRIMINATOR, own, partial(self._telling_loss, fakes), start=start)
+        every = config.r1_every
+        r1 = Phase("r1", own, self._r1_loss, every=every, weight=every, start=start, fresh_batch=True)
+        return [telling, r1] if config.r1_gamma else [telling]
+
+    def _telling_loss(self, fakes: Fakes, batch: Batch, step: Step) -> Tensor:
+        with torch.no_grad():
+            made = fakes(batch, step)
+        # One pass over both halves is quicker than two.
+        noise = Noise(torch.cat([step.noise.keys, step.noise.fork("real").keys]))
+        fake, real = self._logits(torch.cat([made, from_pixels(batch["image"])]), batch, noise).chunk(2)
+        step.log("logit/fake", fake)
+        step.log("logit/real", real)
+        return F.softplus(fake) + F.softplus(-real)
+
+    def _r1_loss(self, batch: Batch, step: Step) -> Tensor:
+        real = from_pixels(batch["image"]).requires_grad_()
+        logits = self._logits(real, batch, step.noise)
+        (gradient,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
+        return gradient.square().flatten(1).sum(1) * (self.config.r1_gamma / 2)
+
+    def optimizer(self, optimizer: OptimizerConfig) -> OptimizerConfig:
+        """The discriminator's settings, slowed to make up for R1's extra steps (Karras et al. 2020)."""
+        optimizer = with_gan_defaults(optimizer, _DISCRIMINATOR_RATE)
+        if not self.config.r1_gamma:
+            return optimizer
+        ratio = self.config.r1_every / (self.config.r1_every + 1)
+
+        def slowed(options: Any) -> dict[str, Any]:
+            betas = options.betas and tuple(beta**ratio for beta in options.betas)
+            return {"lr": options.lr and options.lr * ratio, "betas": betas}
+
+        groups = [group.replace(**slowed(group)) for group in optimizer.groups]
+        return optimizer.replace(**slowed(optimizer), groups=groups)
+
+
+def with_gan_defaults(optimizer: OptimizerConfig, lr: float) -> OptimizerConfig:
+    """Unless told otherwise, Adam runs at `lr` without momentum."""
+    if optimizer.target or optimizer.name == "sgd":
+        return optimizer
+    return optimizer.replace(lr=lr if optimizer.lr is None else optimizer.lr, betas=optimizer.betas or (0, 0.99))

@@ -1,0 +1,139 @@
+"""Adversarial training of an image generator, and of a video generator."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from posthoc import distributed
+from posthoc.data.types import Batch
+from posthoc.errors import PosthocError
+from posthoc.methods.motion import filtered_noise
+from posthoc.methods.pixels import to_pixels
+from posthoc.nets.gan import Discriminator, Generator, PyramidConfig
+from posthoc.schema import Section
+from posthoc.seeding import Noise
+from posthoc.tasks.adversary import DISCRIMINATOR, AdversarialLoss, Adversary, with_gan_defaults
+from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.labels import label_vectors
+from posthoc.training.optimizers import OptimizerConfig
+from posthoc.training.phase import Phase, Step
+
+_GENERATOR_RATE = 0.003
+_PREVIEW_LENGTHS = 4
+"""A preview lasts this many training clips."""
+
+
+class GanModel(Section):
+    latent_dim: PositiveInt = 64
+    generator: PyramidConfig = PyramidConfig()
+    discriminator: PyramidConfig = PyramidConfig()
+
+
+class VideoGanModel(GanModel):
+    motion_windows: tuple[PositiveInt, ...] = Field((8, 16, 32, 64), min_length=1)
+    """The lengths in frames of the filters that smooth the motion signals."""
+    motion_channels: PositiveInt = 4
+    """Signals for each window."""
+    sprites: NonNegativeInt = 1
+    """Parts of the picture that slide over the rest, each on its own path."""
+
+
+class Gan(Task):
+    ModelConfig = GanModel
+    LossConfig = AdversarialLoss
+    sampled = ("generator",)
+    eager = (DISCRIMINATOR,)
+    average_buffers = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.model: Any = setup.model
+        if self.spec.kind != "pixels":
+            raise PosthocError(f"a GAN trains on pixels, and this data holds {self.spec.kind}.")
+        self._check_frames()
+        if "generator" not in self.networks:
+            self.networks["generator"] = self._generator()
+        if DISCRIMINATOR not in self.networks:
+            self.networks[DISCRIMINATOR] = Discriminator(self.model.discriminator, self.spec)
+        self.adversary = Adversary(self.networks[DISCRIMINATOR], setup.loss, self.spec)
+        self._powers: list[Tensor] = []
+
+    def _check_frames(self) -> None:
+        if self.spec.frames:
+            raise PosthocError("gan trains on images, and this data holds clips. Train video-gan.")
+
+    def _generator(self) -> nn.Module:
+        return Generator(self.model.generator, self.spec, self.model.latent_dim)
+
+    def _inputs(self, batch: Batch, noise: Noise) -> list[Tensor | None]:
+        latent = noise.normal("latent", self.model.latent_dim)
+        return [latent, label_vectors(self.spec, batch, len(noise), latent.device)]
+
+    def phases(self) -> list[Phase]:
+        return [Phase("generator", ("generator",), self._loss), *self.adversary.phases(self._fakes)]
+
+    def _loss(self, batch: Batch, step: Step) -> Tensor:
+        return self.adversary.fooling_loss(self.main(*self._inputs(batch, step.noise)), batch, step.noise)
+
+    def _fakes(self, batch: Batch, step: Step) -> Tensor:
+        inputs = self._inputs(batch, step.noise)
+        if not isinstance(self.main, Generator):
+            return self.main(*inputs)
+        fakes, powers = self.main(*inputs, with_powers=True)
+        self._powers.append(powers)
+        return fakes
+
+    def after_step(self, phase: Phase, time: int) -> None:
+        """The magnitudes follow the whole batch, once a step, however it was split."""
+        if self._powers and isinstance(self.main, Generator):
+            self.main.track(distributed.mean(torch.cat(self._powers).mean(0)))
+            self._powers.clear()
+
+    def adjust_optimizer(self, network: str, config: OptimizerConfig) -> OptimizerConfig:
+        if network == DISCRIMINATOR:
+            return self.adversary.optimizer(config)
+        return with_gan_defaults(config, _GENERATOR_RATE)
+
+    def held_out_loss(self, batch: Batch, noise: Noise) -> None:
+        """Each generator has its own opponent, so losses do not compare."""
+
+    def sample(self, seeds: Sequence[int], condition: Batch, settings: Section) -> Tensor:
+        return to_pixels(self.main(*self._inputs(condition, self.noise(seeds))))
+
+
+class VideoGan(Gan):
+    ModelConfig = VideoGanModel
+
+    def _check_frames(self) -> None:
+        if (self.spec.frames or 0) < 2:
+            raise PosthocError("video-gan trains on clips. Set data.frames to 2 or more, or train gan.")
+
+    def _generator(self) -> nn.Module:
+        model = self.model
+        motion_dim = len(model.motion_windows) * model.motion_channels
+        return Generator(model.generator, self.spec, model.latent_dim, motion_dim, model.sprites)
+
+    @property
+    def _frames(self) -> int:
+        assert self.spec.frames
+        return self.spec.frames
+
+    def _inputs(self, batch: Batch, noise: Noise, frames: range | None = None) -> list[Tensor | None]:
+        # The signals are alike at all times, so a clip from frame 0 is as good as a random crop.
+        frames, model = frames or range(self._frames), self.model
+        motion = filtered_noise(noise, frames, model.motion_windows, model.motion_channels)
+        return [*super()._inputs(batch, noise), motion]
+
+    def segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Section, frames: int
+    ) -> Iterator[Tensor]:
+        for start in range(0, frames, self._frames):
+            part = range(start, min(start + self._frames, frames))
+            yield to_pixels(self.main(*self._inputs(condition, self.noise(seeds), part)))
+
+    def preview(self, seeds: Sequence[int], settings: Section) -> Tensor:
+        frames = _PREVIEW_LENGTHS * self._frames
+        return torch.cat([*self.segments(seeds, self.condition(seeds), settings, frames)], 2)
