@@ -31,13 +31,16 @@ def main(folder):
         "plain": run.candidates.model(None).sample(range(IMAGES)),
     }
     scorers = [
-        Scorer(run.config.sweep.replace(features=name), run.data(), swept) for name in ("pixels", "random-conv")
+        Scorer(run.config.sweep.replace(features=name), run.data(), swept)
+        for name in ("pixels", "random-conv")
     ]
     scores, table, shares = [], [], []
     for name, images in sets.items():
         scores.append([scorer.estimate("frechet", scorer.extractor(images)) for scorer in scorers])
         certainty, classes = classify(images).max(1)
-        table.append([name, *(f"{s.value:.3f}" for s in scores[-1]), f"{(certainty > SURE).float().mean():.1%}"])
+        table.append(
+            [name, *(f"{s.value:.3f}" for s in scores[-1]), f"{(certainty > SURE).float().mean():.1%}"]
+        )
         shares.append([f"{share:.1%}" for share in classes.bincount(minlength=10) / len(images)])
     say_table(["", *(scorer.extractor.title for scorer in scorers), f"classified above {SURE}"], table)
     for scorer, _, ours, plain in zip(scorers, *scores, strict=True):

@@ -40,7 +40,9 @@ _FPS = 25
 @click.option("--force-base", is_flag=True, help="Use a base that the adapter was not trained on.")
 @click.option("--frames", metavar="N", help="The length of clips. By default, that in training.")
 @click.option("--fps", type=float, help=f"Their frame rate. Default: {_FPS}.")
-@click.option("--format", "kind", type=click.Choice(["mp4", "gif"]), help="Of the clips in --out. Default: mp4.")
+@click.option(
+    "--format", "kind", type=click.Choice(["mp4", "gif"]), help="Of the clips in --out. Default: mp4."
+)
 @click.option("--batch", type=click.IntRange(min=1), default=64, show_default=True)
 @model_options
 def command(

@@ -49,4 +49,6 @@ def evaluate(features: Tensor, reference: Reference, extractor: Extractor) -> di
 
 def _part_distance(features: Tensor, reference: Reference, part: slice) -> float:
     real = reference.moments
-    return frechet_distance(Moments.of(features[:, part]), Moments(real.mean[part], real.covariance[part, part]))
+    return frechet_distance(
+        Moments.of(features[:, part]), Moments(real.mean[part], real.covariance[part, part])
+    )

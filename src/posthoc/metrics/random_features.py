@@ -17,7 +17,9 @@ from posthoc.seeding import Noise
 class _Network:
     """Gives each layer's channel means, then the quadrants of `placed` channels, which keep the layout."""
 
-    def __init__(self, name: str, channels: int, widths: Sequence[int], placed: int, device: torch.device) -> None:
+    def __init__(
+        self, name: str, channels: int, widths: Sequence[int], placed: int, device: torch.device
+    ) -> None:
         # `Noise` gives the same filters under every release of torch, so stored statistics stay valid.
         noise = Noise.of([0], name, device=device)
         self.placed = placed

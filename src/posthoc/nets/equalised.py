@@ -30,7 +30,12 @@ class Conv(nn.Module):
     """Over images, or with `clips` over time as well. With `halve`, every dimension halves."""
 
     def __init__(
-        self, inputs: int, outputs: int, halve: bool = False, clips: bool = False, gain: float = AFTER_ACTIVATION
+        self,
+        inputs: int,
+        outputs: int,
+        halve: bool = False,
+        clips: bool = False,
+        gain: float = AFTER_ACTIVATION,
     ) -> None:
         super().__init__()
         edge, self.stride = (4, 2) if halve else (3, 1)

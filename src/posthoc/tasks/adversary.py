@@ -92,4 +92,6 @@ def with_gan_defaults(optimizer: OptimizerConfig, lr: float) -> OptimizerConfig:
     """Unless told otherwise, Adam runs at `lr` without momentum."""
     if optimizer.target or optimizer.name == "sgd":
         return optimizer
-    return optimizer.replace(lr=lr if optimizer.lr is None else optimizer.lr, betas=optimizer.betas or (0, 0.99))
+    return optimizer.replace(
+        lr=lr if optimizer.lr is None else optimizer.lr, betas=optimizer.betas or (0, 0.99)
+    )

@@ -122,7 +122,12 @@ class Model:
             yield part, images.cpu()
 
     def segments(
-        self, seeds: Sequence[int], frames: int, condition: Batch | None = None, batch: int = 64, **settings: Any
+        self,
+        seeds: Sequence[int],
+        frames: int,
+        condition: Batch | None = None,
+        batch: int = 64,
+        **settings: Any,
     ) -> Iterator[Tensor]:
         """All seeds' clips, one (N, C, T, H, W) after another in time, as `save_video_grid` takes them."""
         if not self.task.spec.frames:

@@ -95,7 +95,9 @@ class Stepper:
         batch = self._on_device(batch)
         for phase in self.due(time):
             with self._only(phase):
-                self._accumulate(phase, self._on_device(fresh[phase.name]) if phase.fresh_batch else batch, time)
+                self._accumulate(
+                    phase, self._on_device(fresh[phase.name]) if phase.fresh_batch else batch, time
+                )
             self._update(phase, time)
         self.layout.share_buffers()
 

@@ -1,0 +1,11 @@
+# A video GAN on your clips, with small networks: data.path=FOLDER
+task: video-gan
+data:
+  resolution: 32
+loss:
+  r1_gamma: 0.1
+optimizer:
+  lr: 0.008
+train:
+  samples: 1M
+  batch: 16

@@ -1,0 +1,28 @@
+"""Tiny adversarial runs: on the digits, and on MP4 files of a moving square."""
+
+import numpy as np
+from datafiles import write_video
+from tiny import LOOP
+from token_runs import TOKENIZER
+
+SMALL = [*LOOP, "model.generator.channels=4", "model.discriminator.channels=4", "loss.r1_every=4"]
+GAN = ["gan", *SMALL, "data.path=digits", "data.resolution=12"]
+ADVERSARIAL_TOKENIZER = [*TOKENIZER, "loss.adversarial={start: 16, r1_every: 4, discriminator: {channels: 4}}"]
+
+
+def moving_squares(count, frames):
+    """uint8 (N, T, 16, 16, 3): each square slides along its own row, to the left or right."""
+    clips = np.zeros((count, frames, 16, 16, 3), np.uint8)
+    for number, clip in enumerate(clips):
+        clip[:, number % 12 : number % 12 + 4, :4] = 255
+        for time, frame in enumerate(clip):
+            frame[:] = np.roll(frame, number * 5 + time * (-1) ** number, 1)
+    return clips
+
+
+def video_gan(folder):
+    """Arguments that train on clips, which are written into `folder` on the first call."""
+    if not (folder / "clips").exists():
+        for number, clip in enumerate(moving_squares(6, 12)):
+            write_video(folder / f"clips/{number}.mp4", clip)
+    return ["video-gan", *SMALL, f"data.path={folder / 'clips'}", "data.resolution=16", "data.frames=4"]
