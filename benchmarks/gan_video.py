@@ -81,9 +81,7 @@ def judge(run_folder, unseen_folder):
     say_table(["", *parts, "pixels a frame", "keeps its way", "keeps its digit", "digits' shares"], table)
     change = torch.stack([clip.float().diff(dim=1).abs().mean((0, 2, 3)) for clip in long]).mean(0)
     between = torch.arange(len(change)) % frames == frames - 1
-    print(
-        f"change per frame between segments {change[between].mean():.3f}, within {change[~between].mean():.3f}"
-    )
+    print(f"change at the joins of segments {change[between].mean():.3f}, else {change[~between].mean():.3f}")
     return long
 
 

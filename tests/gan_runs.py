@@ -7,7 +7,10 @@ from token_runs import TOKENIZER
 
 SMALL = [*LOOP, "model.generator.channels=4", "model.discriminator.channels=4", "loss.r1_every=4"]
 GAN = ["gan", *SMALL, "data.path=digits", "data.resolution=12"]
-ADVERSARIAL_TOKENIZER = [*TOKENIZER, "loss.adversarial={start: 16, r1_every: 4, discriminator: {channels: 4}}"]
+ADVERSARIAL_TOKENIZER = [
+    *TOKENIZER,
+    "loss.adversarial={start: 16, r1_every: 4, discriminator: {channels: 4}}",
+]
 
 
 def moving_squares(count, frames):

@@ -59,7 +59,9 @@ def test_both_derivatives_match_finite_differences():
 
 def test_fractional_shifts_match_grid_sample():
     images, offsets = torch.rand(5, 2, 6, 9), torch.randn(5, 2) * 2
-    theta = torch.cat([torch.eye(2).expand(5, 2, 2), (-2 * offsets / torch.tensor([6, 9])).flip(1)[..., None]], 2)
+    theta = torch.cat(
+        [torch.eye(2).expand(5, 2, 2), (-2 * offsets / torch.tensor([6, 9])).flip(1)[..., None]], 2
+    )
     grid = torch.nn.functional.affine_grid(theta, images.shape, align_corners=False)
     expected = torch.nn.functional.grid_sample(images, grid, align_corners=False)
     torch.testing.assert_close(translate(images, offsets), expected)

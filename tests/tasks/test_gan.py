@@ -5,12 +5,15 @@ import pytest
 import torch
 from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
 from safetensors.torch import load_file
+from sklearn.datasets import load_digits
+from sklearn.neighbors import KNeighborsClassifier
 from tiny import assert_same, checkpoint, flat
-from token_runs import TOKENIZER, train
+from token_runs import TOKENIZER, digits, train
 
 import posthoc
 from posthoc.config.launch import Launch
 from posthoc.methods.pixels import from_pixels
+from posthoc.seeding import Noise
 from posthoc.training.folder import RunFolder
 from posthoc.training.stepper import Stepper
 
@@ -67,9 +70,13 @@ def test_lazy_r1_has_its_gain_and_a_batch_of_its_own(turns, tmp_path):
         assert not torch.equal(telling["batch"]["image"], turn["batch"]["image"])
         network, total = turn["before"]["discriminator"].double(), 0
         for clip in from_pixels(turn["batch"]["image"]).double().split(1):
-            slope = torch.autograd.functional.jacobian(lambda x, d=network: d(x, None), clip, create_graph=True)
+            slope = torch.autograd.functional.jacobian(
+                lambda x, d=network: d(x, None), clip, create_graph=True
+            )
             total = total + 4 * 3 / 2 * slope.square().sum() / 8
-        expected = joined(g for g in torch.autograd.grad(total, [*network.parameters()], allow_unused=True) if g is not None)
+        expected = joined(
+            g for g in torch.autograd.grad(total, [*network.parameters()], allow_unused=True) if g is not None
+        )
         assert (joined(turn["gradients"]["discriminator"]) - expected).norm() < 1e-4 * expected.norm()
 
 
@@ -77,8 +84,8 @@ def test_the_losses_are_the_non_saturating_ones(turns, tmp_path):
     run = train(tmp_path / "run", *GAN, UNAUGMENTED, "data.labels=false", "train.samples=8")
     logged = RunFolder(run).read_metrics()[0]
     for turn, key in zip(turns, ("loss", "loss/discriminator"), strict=False):
-        generator, judge = (turn["before"][name].double() for name in ("generator", "discriminator"))
-        latents = posthoc.seeding.Noise.of(range(8), 0, turn["phase"]).normal("latent", 64).double()
+        generator, judge = turn["before"]["generator"], turn["before"]["discriminator"].double()
+        latents = Noise.of(range(8), 0, turn["phase"]).normal("latent", 64)
         fake = judge(generator(latents, None).double(), None).sigmoid()
         real = judge(from_pixels(turn["batch"]["image"]).double(), None).sigmoid()
         expected = -fake.log() if key == "loss" else -real.log() - (1 - fake).log()
@@ -105,7 +112,9 @@ def test_stopping_at_every_step_changes_no_bit(arguments, tmp_path):
 
 def test_accumulation_changes_only_rounding(arguments, tmp_path):
     whole, split = (train(tmp_path / str(size), *arguments, f"train.micro_batch={size}") for size in (8, 3))
-    first, ours, theirs = (flat(state, "networks/") for state in map(checkpoint, (whole, split, whole), (0, -1, -1)))
+    first, ours, theirs = (
+        flat(state, "networks/") for state in map(checkpoint, (whole, split, whole), (0, -1, -1))
+    )
     assert (ours - theirs).norm() < 0.01 * (theirs - first).norm()
 
 
@@ -114,24 +123,32 @@ def test_the_generator_s_buffers_are_averaged(turns, tmp_path):
     states = [turn["after"]["generator"].state_dict() for turn in turns if turn["phase"] == "discriminator"]
     key, power = "layers.0.log_magnitude", 6.94 + 1
     weights = (torch.arange(7.0) / 6).pow(power).diff()
-    expected = sum(weight * state[key] for weight, state in zip(weights, states, strict=True))
-    assert expected != pytest.approx(states[-1][key], rel=0.01)
-    assert posthoc.load(run, std=0.1).task.main.state_dict()[key] == pytest.approx(expected, rel=1e-3)
+    expected = sum(weight * state[key] for weight, state in zip(weights, states, strict=True)).item()
+    assert expected != pytest.approx(states[-1][key].item(), rel=0.01)
+    assert posthoc.load(run, std=0.1).task.main.state_dict()[key].item() == pytest.approx(expected, rel=1e-3)
+
+
+def searched(run, key):
+    rounds = json.loads((run / "sweep.json").read_text())["rounds"]
+    return {candidate[key] for candidate in rounds[0]}
 
 
 def test_it_learns_its_classes_and_is_swept(cli, tmp_path):
     longer = ["train.samples=6400", "train.batch=32", "snapshot.every=800", "checkpoint.every=6400"]
-    wider = ["model.generator.channels=16", "model.discriminator.channels=16", "data.resolution=8", UNAUGMENTED]
+    wider = [
+        "model.generator.channels=16",
+        "model.discriminator.channels=16",
+        "data.resolution=8",
+        UNAUGMENTED,
+    ]
     sweep = ["sweep.enabled=true", "sweep.budget=2000", "sweep.final_images=100", "sweep.pictures=0"]
     cli("train", *GAN, *longer, *wider, *sweep, "optimizer.lr=0.02", "--out", tmp_path).ok()
-    from sklearn.datasets import load_digits
-    from sklearn.neighbors import NearestCentroid
-
-    reader = NearestCentroid().fit(*load_digits(return_X_y=True))
+    reader = KNeighborsClassifier().fit(*load_digits(return_X_y=True))
     read = reader.predict(posthoc.load(tmp_path).sample(range(200)).flatten(1) / 16)
     assert (torch.tensor(read) == torch.arange(200) % 10).float().mean() > 0.5
     assert not any("discriminator" in key for key in load_file(tmp_path / "best/model.safetensors"))
-    print(json.loads((tmp_path / "sweep.json").read_text()).keys())
+    assert len(searched(tmp_path, "std")) > 1
+    assert len(searched(tmp_path, "at")) > 1
 
 
 def test_the_tokenizer_is_left_alone_until_the_adversary_starts(tmp_path):
@@ -149,6 +166,13 @@ def test_the_tokenizer_is_left_alone_until_the_adversary_starts(tmp_path):
     assert not torch.equal(weights(fought, 2, "discriminator"), weights(fought, 3, "discriminator"))
 
 
+def test_the_tokenizer_s_sweep_keeps_to_the_adversarial_part(cli, tmp_path):
+    sweep = ["sweep.enabled=true", "sweep.stds=[0.05]", "sweep.times=[8,16,32,48]", "snapshot.every=8"]
+    cli("train", *ADVERSARIAL_TOKENIZER, *sweep, "sweep.final_images=16", "--out", tmp_path).ok()
+    assert searched(tmp_path, "at") == {32, 48}
+    assert posthoc.load(tmp_path / "best").sample([0], image=digits(1)[0]).shape == (1, 1, 8, 8)
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_follows_fp32(arguments, tmp_path, precision):
     runs = [train(tmp_path / kind, *arguments, f"train.precision={kind}") for kind in ("fp32", precision)]
@@ -159,7 +183,11 @@ def test_mixed_precision_follows_fp32(arguments, tmp_path, precision):
 
 @pytest.mark.parametrize("size", [[6, 6], [9, 23], [36, 64]])
 def test_any_size_trains_and_samples(tmp_path, size):
-    blocks = ["model.generator.blocks=1", "model.discriminator.blocks=1", "train.activation_checkpointing=true"]
+    blocks = [
+        "model.generator.blocks=1",
+        "model.discriminator.blocks=1",
+        "train.activation_checkpointing=true",
+    ]
     run = train(tmp_path / "run", *video_gan(tmp_path), *blocks, f"data.resolution={size}", "data.frames=5")
     assert posthoc.load(run).sample([0]).shape == (1, 3, 5, *size)
 
@@ -175,8 +203,10 @@ def test_networks_of_the_user_s_own(tmp_path):
         "        return super().forward(x.flatten(1))\n"
     )
     own = [
-        f"networks.{name}={{target: '{tmp_path}/own.py:{kind}', params: {{in_features: {a}, out_features: {b}}}}}"
-        for name, kind, a, b in (("generator", "Maker", 64, 144), ("discriminator", "Judge", 144, 1))
+        f"networks.generator.target={tmp_path}/own.py:Maker",
+        "networks.generator.params={in_features: 64, out_features: 144}",
+        f"networks.discriminator.target={tmp_path}/own.py:Judge",
+        "networks.discriminator.params={in_features: 144, out_features: 1}",
     ]
     run = train(tmp_path / "run", *GAN, *own)
     assert not torch.equal(*(checkpoint(run, at)["networks/generator/weight"] for at in (0, -1)))
@@ -188,7 +218,9 @@ def test_unfit_data_is_refused(cli, tmp_path):
     cli("train", "gan", *video, "--check").refused("Train video-gan")
     cli("train", "video-gan", *GAN[1:], "data.frames=null", "--check").refused("trains on clips")
     cli("train", *GAN, "data.resolution=4", "--check").refused("at least 6 pixels")
-    cli("train", *GAN, "sweep.enabled=true", "sweep.metric=loss", "data.holdout=64", "--check").refused("loss")
+    cli("train", *GAN, "sweep.enabled=true", "sweep.metric=loss", "data.holdout=64", "--check").refused(
+        "loss"
+    )
 
 
 def test_an_unreadable_clip_is_named(cli, tmp_path):

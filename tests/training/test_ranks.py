@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from gan_runs import ADVERSARIAL_TOKENIZER, video_gan
 from ranks import finish, free_port, run_ranks, start_ranks
 from safetensors.torch import load_file
 from tiny import DIGITS, assert_same, checkpoint, flat, toy
@@ -52,7 +53,17 @@ def runs(tmp_path_factory):
     train(folder / "one", *TWENTY_STEPS)
     train(folder / "one to fsdp", *TWENTY_STEPS, HALF)
     train(folder / "duel one", *duel)
+    video = [*video_gan(folder), "snapshot.dtype=float32"]
+    train(folder / "video one", *video)
+    train(folder / "tokenizer one", *ADVERSARIAL_TOKENIZER)
     jobs = [
+        *(
+            (f"video {kind}", [*video, f"train.parallel={kind}", "train.micro_batch=3"])
+            for kind in ("ddp", "fsdp")
+        ),
+        ("video ddp resumed", [*video, "train.micro_batch=3", "train.samples=32"]),
+        ("video ddp resumed", [*video, "train.micro_batch=3"]),
+        ("tokenizer ddp", ADVERSARIAL_TOKENIZER),
         ("ddp", [*TWENTY_STEPS, "train.micro_batch=3"]),
         ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3", HALF]),
         ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3"]),
@@ -91,7 +102,7 @@ def test_every_layout_agrees_with_one_rank(runs, layout):
     assert_agrees_with_one_rank(runs / layout, runs / "one")
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "video ddp"])
 def test_resuming_on_the_same_layout_changes_no_bit(runs, layout):
     ours, theirs = (RunFolder(runs / name).snapshot_files()[-3:] for name in (layout, f"{layout} resumed"))
     for left, right in zip(ours, theirs, strict=True):
@@ -107,6 +118,18 @@ def test_fsdp_stores_a_shard_for_each_rank_and_no_pickle(runs):
 def test_several_phases_agree_with_one_rank(runs, layout):
     ours, theirs = (flat(final(runs / name, "maker")) for name in (f"duel {layout}", "duel one"))
     assert (ours - theirs).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["video ddp", "video fsdp", "tokenizer ddp"])
+def test_adversarial_training_agrees_with_one_rank(runs, name):
+    paths = runs / name, runs / f"{name.split()[0]} one"
+    ours, theirs = (RunFolder(path).read_metrics() for path in paths)
+    for left, right in zip(ours, theirs, strict=True):
+        for key in (key for key in right if key.startswith(("loss", "grad_norm"))):
+            assert left[key] == pytest.approx(right[key], rel=1e-2)
+    if "video" in name:
+        ours, theirs = (final(path, "generator")["layers.1.log_magnitude"].item() for path in paths)
+        assert ours == pytest.approx(theirs, rel=1e-3)
 
 
 def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(runs):

@@ -135,7 +135,7 @@ class Launch:
             warn(f"this run trains without a sweep: {reason}")
             self.config = config.model_copy(update={"sweep": config.sweep.replace(enabled=False)})
         if self.config.sweep.enabled:
-            check_scorable(self.config.sweep, data)
+            check_scorable(self.config.sweep, data, model.task)
 
     def _claim_new(self, out: Path | None, lock: Callable[[RunFolder], None]) -> RunFolder:
         run = RunFolder(out) if out else RunFolder.numbered(Path("runs"), self.name)

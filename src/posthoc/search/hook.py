@@ -43,14 +43,14 @@ class Scores(Hook):
         self.counts: dict[str, int] = {}
         if config.images and sweep.metric != "loss":
             self.counts[sweep.metric] = max(config.images, 2)
-        if config.held_out_images and data.held_out is not None:
+        if config.held_out_images and data.held_out is not None and model.task.has_held_out_loss:
             self.counts["loss"] = config.held_out_images
         if self.every and not self.counts:
             raise PosthocError(
                 "score.every is set, but there is nothing to score. Set score.images or data.holdout."
             )
         if self.every and config.images:
-            check_scorable(sweep, data)
+            check_scorable(sweep, data, model.task)
 
     def _score(self, metric: str, model: Model, first_seed: int, count: int) -> Estimate:
         return self.scorer.estimate(

@@ -52,7 +52,7 @@ class RunSweep:
     def run(self) -> dict[str, Any]:
         """Write the results and return the content of `sweep.json`."""
         config, began = self.config, monotonic()
-        check_scorable(config, self.data)
+        check_scorable(config, self.data, self.candidates.template.task)
         space = self.space
         self.progress.stage("reference statistics")
         metric = self.scorer.describe(config.metric)
@@ -72,7 +72,9 @@ class RunSweep:
         # The best point that scoring during training found.
         found = [row["score/best_at"] for row in self.folder.read_metrics() if row.get("score/best_at")]
         times = [*config.times, *(at for at in found[-1:] if at in snapshots.times)]
-        space = space_of(snapshots, config.stds, times, config.groups)
+        earliest, last = self.candidates.template.task.earliest_stop, snapshots.times[-1]
+        late = [at for at in times if (at * last if at <= 1 else at) > earliest]
+        space = space_of(snapshots, config.stds, late or times, config.groups)
         return with_sampler_axes(space, config, self.candidates.template, snapshots.times)
 
     @cached_property

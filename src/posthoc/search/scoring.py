@@ -74,8 +74,10 @@ class Sampler:
         return spread(seeds, work, self._batch or default_batch(model.task), advance)
 
 
-def check_scorable(config: SweepConfig, data: Data | None) -> None:
+def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
     """Refuse, before any training, a sweep that could not be run after it."""
+    if config.metric == "loss" and not task.has_held_out_loss:
+        raise PosthocError("this task has no loss that compares its candidates. Set sweep.metric=frechet.")
     if config.metric == "loss" and (data is None or data.held_out is None):
         raise PosthocError("sweep.metric=loss needs held-out data. Set data.holdout, for instance to 0.1.")
     if data and (reason := why_no_reference(config, data)):

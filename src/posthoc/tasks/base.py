@@ -50,6 +50,8 @@ class Task(ABC):
     average_buffers = False
     snapshot_plain = False
     """Whether every snapshot time keeps the plain weights in place of averages, as LoRA needs."""
+    earliest_stop = 0
+    """The sweep prefers stopping points after this sample, for instance because the loss changes there."""
     takes_guide = False
     """Whether `sample` can be guided by another model of this task."""
     image_shape: tuple[int, int, int] | None = None
@@ -127,8 +129,14 @@ class Task(ABC):
 
     def held_out_loss(self, batch: Batch, noise: Noise) -> Tensor | None:
         """A loss for each prepared sample that is comparable between candidates, or None if there is none."""
-        phase, *others = self.phases()
-        return None if others else phase.loss(batch, Step(noise, noise)).expand(len(noise))
+        if not self.has_held_out_loss:
+            return None
+        return self.phases()[0].loss(batch, Step(noise, noise)).expand(len(noise))
+
+    @property
+    def has_held_out_loss(self) -> bool:
+        """With several phases, such as a GAN's, no one loss compares candidates unless the task gives one."""
+        return len(self.phases()) == 1 or type(self).held_out_loss is not Task.held_out_loss
 
     def prepare(self, data: "Data") -> "Data":
         """The data as the losses read it, for instance encoded to tokens."""

@@ -97,9 +97,6 @@ class Gan(Task):
             return self.adversary.optimizer(config)
         return with_gan_defaults(config, _GENERATOR_RATE)
 
-    def held_out_loss(self, batch: Batch, noise: Noise) -> None:
-        """Each generator has its own opponent, so losses do not compare."""
-
     def sample(self, seeds: Sequence[int], condition: Batch, settings: Section) -> Tensor:
         return to_pixels(self.main(*self._inputs(condition, self.noise(seeds))))
 

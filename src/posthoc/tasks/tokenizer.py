@@ -75,6 +75,8 @@ class Tokenizer(Task):
             if DISCRIMINATOR not in self.networks:
                 self.networks[DISCRIMINATOR] = Discriminator(config.discriminator, unlabelled)
             self.adversary = Adversary(self.networks[DISCRIMINATOR], config, unlabelled)
+            # Held-out error alone would favour the blurrier weights from before the adversary.
+            self.earliest_stop = config.start
 
     def phases(self) -> list[Phase]:
         phases = [Phase("tokenizer", ("autoencoder",), self._loss)]
