@@ -28,6 +28,9 @@ RUNS = [
     "digits train.samples=4096",
     "fashion-mnist train.samples=2048",
     "diffusion data.path=PHOTOS train.samples=320",
+    "fashion-gan train.samples=4096",
+    "digits-video-gan data.path=CLIPS train.samples=2048",
+    "video-gan data.path=CLIPS train.samples=512",
 ]
 QUIET = ["sweep.enabled=false", "preview.every=0", "log.every=1"]
 
