@@ -44,24 +44,23 @@ def around_centre(frames):
     return F.avg_pool2d(F.grid_sample(frames[:, None] / 255, grid, align_corners=False), 2).flatten(1)
 
 
-def tracked(clips, reader):
+def tracked(clips, labels, reader):
     steps = centres(clips[:, 0]).diff(dim=1)
     onward = (steps[:, 1:] * steps[:, :-1]).sum(-1) > 0
     read = torch.tensor(reader.predict(around_centre(clips[:, 0, [0, -1]]))).view(-1, 2)
-    shares = read[:, 0].bincount(minlength=10) / len(read)
     return [
         f"{steps.norm(dim=-1).mean():.2f}",
         f"{onward.float().mean():.0%}",
-        f"{(read[:, 0] == read[:, 1]).float().mean():.0%}",
-        f"{shares.min():.0%} to {shares.max():.0%}",
+        f"{(read == labels[:, None]).all(1).float().mean():.0%}",
     ]
 
 
 def judge(run_folder, unseen_folder):
     run, swept = open_run(run_folder), posthoc.load(run_folder)
     frames, seeds = swept.task.spec.frames, range(CLIPS)
-    unseen = open_images(str(unseen_folder), EDGE, frames)
-    real = unseen.load(shuffled(len(unseen))[:CLIPS])["image"][:, :1]
+    unseen = open_images(str(unseen_folder), EDGE, frames, labels=True)
+    batch, asked = unseen.load(shuffled(len(unseen))[:CLIPS]), swept.condition(seeds)["label"]
+    real = batch["image"][:, :1]
     torch.manual_seed(0)
     long = swept.sample(seeds, frames=LATE + frames)
     sets = {
@@ -77,8 +76,9 @@ def judge(run_folder, unseen_folder):
     scorer, table = Scorer(run.config.sweep, run.data(), swept), []
     for name, clips in sets.items():
         parts = evaluate(scorer.extractor(clips), scorer.reference, scorer.extractor)["parts"]
-        table.append([name, *(f"{value:.3f}" for value in parts.values()), *tracked(clips, reader)])
-    say_table(["", *parts, "pixels a frame", "keeps its way", "keeps its digit", "digits' shares"], table)
+        followed = tracked(clips, batch["label"] if name.startswith("real") else asked, reader)
+        table.append([name, *(f"{value:.3f}" for value in parts.values()), *followed])
+    say_table(["", *parts, "pixels a frame", "keeps its way", "right digit"], table)
     change = torch.stack([clip.float().diff(dim=1).abs().mean((0, 2, 3)) for clip in long]).mean(0)
     between = torch.arange(len(change)) % frames == frames - 1
     print(f"change at the joins of segments {change[between].mean():.3f}, else {change[~between].mean():.3f}")
@@ -90,7 +90,7 @@ def main(folder):
         if not (folder / name).exists():
             write_clips(folder / name, seed)
     train(folder / "video", "digits-video-gan", f"data.path={folder}/clips")
-    clips = judge(folder / "video", folder / "unseen")[:16, :, :64]
+    clips = judge(folder / "video", folder / "unseen")[:20, :, :64]
     media.save_video_grid(clips, folder / "video.gif", FPS, rows=2, padding=1)
 
 

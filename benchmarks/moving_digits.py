@@ -1,6 +1,8 @@
 """MP4 files of scikit-learn's handwritten digits, each gliding and bouncing inside a 32x32 frame.
 
-python benchmarks/moving_digits.py FOLDER
+    python benchmarks/moving_digits.py FOLDER
+
+Each digit has a subfolder, and so is a class.
 """
 
 import sys
@@ -41,9 +43,9 @@ def clip_of(digit, generator):
 
 def write_clips(folder, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    for number, digit in enumerate(digits()[0]):
+    for number, (digit, label) in enumerate(zip(*digits(), strict=True)):
         clip = clip_of(digit, generator)
-        media.save_video_grid(clip[None], folder / f"{number:04d}.mp4", FPS, value_range=(0, 1))
+        media.save_video_grid(clip[None], folder / f"{label}/{number:04d}.mp4", FPS, value_range=(0, 1))
 
 
 if __name__ == "__main__":

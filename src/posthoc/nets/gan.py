@@ -144,7 +144,10 @@ class Discriminator(nn.Module):
         self.convs = nn.ModuleList(convs)
         levels, labels = len(widths), spec.label_width
         places = (spec.height >> levels) * (spec.width >> levels) * math.ceil((spec.frames or 1) / 2**levels)
-        self.to_hidden = Dense(places * widths[-1], widths[-1])
+        self.from_layout = Dense(places * widths[-1], widths[-1])
+        # What this path learns of a shape at one place holds at all of them.
+        self.to_local = Dense(widths[-1], 4 * widths[-1])
+        self.from_local = Dense(4 * widths[-1], widths[-1], gain=3)
         self.to_logit = Dense(widths[-1], 1)
         self.from_label = Dense(labels, widths[-1], gain=_label_gain(spec)) if labels else None
 
@@ -152,7 +155,9 @@ class Discriminator(nn.Module):
         x = x.movedim(1, -1).contiguous().movedim(-1, 1)
         for conv in self.convs:
             x = activate(conv(x)) if conv.stride == 2 else x + activate(conv(x))
-        hidden = activate(self.to_hidden(x.movedim(1, -1).flatten(1)))
+        places = x.movedim(1, -1).flatten(1, -2)
+        hidden = activate(self.from_layout(places.flatten(1))) / 2
+        hidden = hidden + self.from_local(activate(self.to_local(places)).mean(1))
         logit = self.to_logit(hidden)[:, 0]
         if self.from_label is None:
             return logit

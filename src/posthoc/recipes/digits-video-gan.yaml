@@ -7,10 +7,20 @@ data:
 model:
   generator:
     channels: 16
-  discriminator:
-    channels: 16
+loss:
+  augment: {color: 0, shift: 0.06, cutout: 0, stretch: 0}
 optimizer:
   lr: 0.015
+networks:
+  generator:
+    optimizer:
+      lr: 0.007
+      groups:
+        # Digits are rigid. At the full rate the motion signals learn to turn one into another.
+        - {match: from_motion, lr: 0.0005}
+schedule:
+  kind: cosine
+  final: 0.3
 train:
-  samples: 100k
-  batch: 16
+  samples: 120k
+  batch: 8

@@ -3,8 +3,15 @@ task: gan
 data:
   path: fashion-mnist
   labels: false
+loss:
+  r1_gamma: 0.1
+  augment: {color: 0.25, shift: 0.06, cutout: 0.25}
 optimizer:
   lr: 0.015
 train:
   samples: 400k
   batch: 32
+sweep:
+  features: random-conv
+  budget: 60k
+  final_images: 5000
