@@ -1,6 +1,11 @@
-"""Peak memory of writing 1,000 and 10,000 frames of a video grid, each in a process of its own."""
+"""Peak memory of writing 1,000 and 10,000 frames of a video grid, each in a process of its own.
 
-import json
+    python benchmarks/video_memory.py [MODEL]
+
+With a video MODEL, `posthoc sample` draws the clips. Without one, they are waves.
+"""
+
+import contextlib
 import resource
 import subprocess
 import sys
@@ -14,6 +19,14 @@ def peak_megabytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
+def sample(frames, path, model):
+    from posthoc.cli import main as command
+
+    with contextlib.suppress(SystemExit):
+        command(["sample", model, "--seeds", f"1-{CLIPS}", "--frames", frames, "--grid", path])
+    print(peak_megabytes())
+
+
 def write(frames, path):
     import torch
 
@@ -25,9 +38,8 @@ def write(frames, path):
         for start in range(0, frames, SEGMENT):
             yield torch.sin(0.1 * (across + torch.arange(start, start + SEGMENT).view(-1, 1, 1)) + phase)
 
-    imported = peak_megabytes()
     media.save_video_grid(segments(), path, fps=25)
-    print(json.dumps([imported, peak_megabytes()]))
+    print(peak_megabytes())
 
 
 def probe(path):
@@ -37,22 +49,22 @@ def probe(path):
     ).strip()
 
 
-def main():
-    print(f"{CLIPS} clips of {EDGE}x{EDGE} in segments of {SEGMENT} frames")
+def main(*model):
     with tempfile.TemporaryDirectory() as folder:
         for suffix in ("mp4", "gif"):
             peaks = []
             for frames in (1000, 10_000):
                 path = Path(folder) / f"{frames}.{suffix}"
-                imported, peak = json.loads(
-                    subprocess.check_output([sys.executable, __file__, str(frames), path])
-                )
-                peaks.append(peak)
-                print(
-                    f"{path.name:10} peak {peak:.0f} MB, {imported:.0f} of it imports; ffprobe: {probe(path)}"
-                )
+                output = subprocess.check_output([sys.executable, __file__, str(frames), path, *model])
+                peaks.append(float(output.split()[-1]))
+                print(f"{path.name:10} peak {peaks[-1]:.0f} MB; ffprobe: {probe(path)}")
             print(f"{suffix}: {peaks[1] / peaks[0]:.3f} times the memory")
 
 
 if __name__ == "__main__":
-    write(int(sys.argv[1]), sys.argv[2]) if sys.argv[1:] else main()
+    if len(sys.argv) <= 2:
+        main(*sys.argv[1:])
+    elif len(sys.argv) == 3:
+        write(int(sys.argv[1]), sys.argv[2])
+    else:
+        sample(*sys.argv[1:])

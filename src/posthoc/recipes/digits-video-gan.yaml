@@ -22,5 +22,5 @@ schedule:
   kind: cosine
   final: 0.3
 train:
-  samples: 120k
+  samples: 100k
   batch: 8

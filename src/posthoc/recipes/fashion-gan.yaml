@@ -9,7 +9,7 @@ loss:
 optimizer:
   lr: 0.015
 train:
-  samples: 400k
+  samples: 320k
   batch: 32
 sweep:
   features: random-conv
