@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from judging import train
-from moving_digits import DIGIT, EDGE, FPS, digits, write_clips
+from moving_digits import DIGIT, EDGE, FPS, FRAMES, digits, write_clips
 from sklearn.svm import SVC
 
 import posthoc
@@ -90,8 +90,8 @@ def main(folder):
         if not (folder / name).exists():
             write_clips(folder / name, seed)
     train(folder / "video", "digits-video-gan", f"data.path={folder}/clips")
-    clips = judge(folder / "video", folder / "unseen")[:20, :, :64]
-    media.save_video_grid(clips, folder / "video.gif", FPS, rows=2, padding=1)
+    clips = judge(folder / "video", folder / "unseen")[:10, :, :FRAMES]
+    media.save_video_grid(clips, folder / "video.gif", FPS, rows=1, padding=1)
 
 
 if __name__ == "__main__":

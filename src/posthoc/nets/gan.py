@@ -118,9 +118,8 @@ class Generator(nn.Module):
     def _compose(self, x: Tensor, offsets: Tensor) -> Tensor:
         pictures = x.contiguous().unflatten(1, (-1, self.colors))
         reach = min(self.size) / 3
-        return pictures[:, 0] + translate(pictures[:, 1:], offsets.unflatten(1, (-1, 2)).tanh() * reach).sum(
-            1
-        )
+        sprites = translate(pictures[:, 1:], offsets.unflatten(1, (-1, 2)).tanh() * reach)
+        return pictures[:, 0] + sprites.sum(1)
 
     @torch.no_grad()
     def track(self, powers: Tensor) -> None:
