@@ -5,7 +5,6 @@
 With a video MODEL, `posthoc sample` draws the clips. Without one, they are waves.
 """
 
-import contextlib
 import resource
 import subprocess
 import sys
@@ -15,16 +14,10 @@ from pathlib import Path
 CLIPS, EDGE, SEGMENT = 4, 64, 50
 
 
-def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-
-
 def sample(frames, path, model):
-    from posthoc.cli import main as command
+    from posthoc.cli import app
 
-    with contextlib.suppress(SystemExit):
-        command(["sample", model, "--seeds", f"1-{CLIPS}", "--frames", frames, "--grid", path])
-    print(peak_megabytes())
+    app(["sample", model, "--seeds", f"1-{CLIPS}", "--frames", frames, "--grid", path], standalone_mode=False)
 
 
 def write(frames, path):
@@ -35,11 +28,18 @@ def write(frames, path):
     def segments():
         across = torch.arange(EDGE).view(1, 1, 1, 1, -1) + torch.arange(EDGE).view(-1, 1)
         phase = torch.arange(CLIPS * 3).view(CLIPS, 3, 1, 1, 1)
-        for start in range(0, frames, SEGMENT):
+        for start in range(0, int(frames), SEGMENT):
             yield torch.sin(0.1 * (across + torch.arange(start, start + SEGMENT).view(-1, 1, 1)) + phase)
 
     media.save_video_grid(segments(), path, fps=25)
-    print(peak_megabytes())
+
+
+def print_peak(frames, path, model=None):
+    if model:
+        sample(frames, path, model)
+    else:
+        write(frames, path)
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
 
 
 def probe(path):
@@ -64,7 +64,5 @@ def main(*model):
 if __name__ == "__main__":
     if len(sys.argv) <= 2:
         main(*sys.argv[1:])
-    elif len(sys.argv) == 3:
-        write(int(sys.argv[1]), sys.argv[2])
     else:
-        sample(*sys.argv[1:])
+        print_peak(*sys.argv[1:])
