@@ -14,6 +14,7 @@ from token_runs import train
 
 import posthoc
 from posthoc.cli import main
+from posthoc.metrics.colour import colour_similarity
 from posthoc.tasks.gan import VideoGan
 
 
@@ -37,6 +38,7 @@ def test_previews_and_the_report_play(run):
     assert Image.open(next((run / "previews").glob("*.gif"))).n_frames == 16
     assert "data:image/gif" in (run / "report.html").read_text()
     assert "random-clip" in (run / "sweep.json").read_text()
+    assert "over lags 1 to 11" in (run / "report.html").read_text()
     assert "FVD" not in re.sub(r"base64,[\w+/=]+", "", (run / "report.html").read_text())
 
 
@@ -101,3 +103,8 @@ def test_frozen_and_shuffled_clips_score_worse(cli, tmp_path):
 def test_a_model_is_scored_against_every_stretch_of_the_videos(cli, run):
     scores = json.loads(cli("eval", run, "--ref", run.parent / "clips", "--images", 32, "--json").ok().out)
     assert (scores["features"], scores["samples"], scores["reference_samples"]) == ("random-clip", 32, 6 * 3)
+    # The model was trained on 4 frames, and the videos have 12.
+    colours, drawn = scores["colour_similarity"], posthoc.load(run).sample(range(32), frames=12)
+    assert (colours["lags"], colours["clip_frames"], colours["real"]["clips"]) == (11, 4, 6)
+    assert colours["generated"]["mean"] == pytest.approx(colour_similarity(drawn).mean(0).tolist(), abs=0.01)
+    assert min(colours["real"]["mean"]) > 0.8 > max(colours["generated"]["mean"][1:])

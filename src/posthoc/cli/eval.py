@@ -37,7 +37,7 @@ def command(name: str, as_json: bool, **options: Any) -> None:
     """Score a folder, a zip or a model against real images.
 
     Gives the Frechet distance, KID, MMD, precision and recall, agreement with the classes or captions,
-    and a check for copies of the real images.
+    and a check for copies of the real images. For clips it adds colour similarity over time.
     """
     from posthoc.models.open import is_model
     from posthoc.search.evaluation import evaluate
@@ -85,3 +85,9 @@ def _print(scores: dict[str, Any]) -> None:
         )
     else:
         say("The other scores need the real images' features, which these statistics lack.")
+    if colours := scores["colour_similarity"]:
+        from posthoc.search.summary import colour_table, colour_verdict
+
+        say("\nColour similarity to the first frame, with its deviation among clips:")
+        say_table(*colour_table(colours))
+        say(colour_verdict(colours))

@@ -80,6 +80,10 @@ class Dataset(ABC):
         """For each item, how many clips it holds end to end, of which `noise` picks one."""
         return np.ones(len(self), dtype=np.int64)
 
+    def origin(self, index: int) -> "tuple[Dataset, int]":
+        """The data set that reads this item's pixels, and the item's number there."""
+        return self, index
+
     def all_captions(self) -> list[str]:
         """Every item's caption. Data sets that know them without reading images say so here."""
         return [self.load([index])["caption"][0] for index in range(len(self))]

@@ -20,6 +20,7 @@ from posthoc.metrics.metric import Samples
 from posthoc.metrics.reference import features_of, is_statistics, reference_of, shuffled, stored_reference
 from posthoc.metrics.statistics import check_statistics_path, save_statistics
 from posthoc.models.open import is_model, load
+from posthoc.search.colours import PUBLISHED_CLIPS, colours_of_files, colours_of_model
 from posthoc.search.scoring import Judge, Scorer
 from posthoc.tasks.model import Model
 from posthoc.units import parse_count
@@ -62,21 +63,24 @@ def evaluate(
     choice = FeatureChoice(
         find_features(features, Importer([Path.cwd()])), feature_size, feature_weights, place
     )
+    real_clips = ref_count or PUBLISHED_CLIPS
     with progress.shown(show):
         if not isinstance(model, Model):
             stored = open_images(os.fspath(model), resolution or "native", frames, labels=True)
-            judge, samples = _of_images(stored, source, choice, count, ref_count, batch)
+            judge, samples, real = _of_images(stored, source, choice, count, ref_count, batch)
             classes = stored.spec.classes
+            colours = colours_of_files(stored, real, count or PUBLISHED_CLIPS, real_clips)
         elif resolution or frames:
             raise PosthocError("--resolution and --frames are for images; a model has its own.")
         else:
             scorer, judge = scorer_against(model, source, choice, ref_count, batch)
             seeds, classes = range(count or MODEL_IMAGES), ()
             samples = scorer.samples(scorer.features(model, seeds, judge), seeds, judge.reference)
+            colours = colours_of_model(model, scorer, len(seeds), real_clips)
         scores = evaluation.evaluate(samples, judge.reference, judge.extractor, classes)
     if save_stats:
         distributed.on_rank0(lambda: save_statistics(judge.reference, Path(save_stats)))
-    return scores
+    return scores | {"colour_similarity": colours}
 
 
 def _at_least_two(text: int | str | None, flag: str) -> int | None:
@@ -130,8 +134,8 @@ def _of_images(
     count: int | None,
     ref_count: int | None,
     batch: int | None,
-) -> tuple[Judge, Samples]:
-    probe = images.load([0])
+) -> tuple[Judge, Samples, Dataset | None]:
+    probe, real = images.load([0]), None
     key = condition_key(probe)
     if is_statistics(source):
         extractor, reference = stored_reference(source, choice, probe["image"])
@@ -142,4 +146,4 @@ def _of_images(
         reference = reference_of(real, extractor, ref_count, condition=key)
     items = shuffled(len(images))[:count]
     rows = features_of(images, items, extractor, key, "samples", batch or _IMAGES_AT_ONCE)
-    return Judge(extractor, reference), Samples(*rows)
+    return Judge(extractor, reference), Samples(*rows), real

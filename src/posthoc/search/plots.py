@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from posthoc.search.summary import role_of
+from posthoc.search.summary import colour_verdict, role_of
 from posthoc.units import format_count
 
 Row = Mapping[str, Any]
@@ -81,6 +81,23 @@ def _by_calls(record: Row) -> Iterator[Plot]:
         "On the final samples. posthoc sample --calls N takes the best point of the line within N calls."
     )
     yield finished(axes, "Quality against calls", caption)
+
+
+def _colours(record: Row) -> Iterator[Plot]:
+    if not (colours := record.get("colour_similarity")):
+        return
+    axes, lags = new_axes("frames after the first", "colours shared with the first frame"), colours["lags"]
+    for side, label, colour in (("real", "real", "0.25"), ("generated", "the winner", "C0")):
+        if curve := colours[side]:
+            mean, deviation = np.array(curve["mean"]), np.array(curve["deviation"])
+            axes.plot(mean, color=colour, label=label)
+            axes.fill_between(range(lags + 1), mean - deviation, mean + deviation, color=colour, alpha=0.15)
+    if lags >= colours["clip_frames"]:
+        axes.axvline(colours["clip_frames"] - 1, color="grey", linestyle=":", label="end of a training clip")
+    axes.set(xlim=(0, lags), ylim=(0, 1.02))
+    axes.locator_params("x", integer=True)
+    caption = f"Bands are the deviation among clips. {colour_verdict(colours)}"
+    yield finished(axes, "Colour similarity over time", caption)
 
 
 def _curves(axes: Axes, rows: Sequence[Row], x: str, label: Callable[[Row], str]) -> bool:
@@ -160,6 +177,7 @@ def _all(record: Row, metrics: Sequence[Row]) -> Iterator[Plot]:
         yield from _weights(record)
         yield from _by_step(record)
         return
+    yield from _colours(record)
     yield from _by_calls(record)
     yield from _by_length_and_time(record)
     logged = dict.fromkeys(name for row in metrics for name, value in row.items() if value is not None)

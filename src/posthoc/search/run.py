@@ -23,6 +23,7 @@ from posthoc.metrics.reference import is_statistics
 from posthoc.models.open import open_base
 from posthoc.models.run import StoredRun, placed
 from posthoc.search import store
+from posthoc.search.colours import colours_of_model
 from posthoc.search.engine import Budget, Outcome, Search
 from posthoc.search.gallery import facts_of, gallery_of
 from posthoc.search.panel import Panel, scoring_importer
@@ -40,6 +41,7 @@ from posthoc.tasks.model import Model
 DEFAULT_BUDGET = 8000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
+_COLOUR_CLIPS = 256
 
 
 def sweep_run(
@@ -66,8 +68,11 @@ def sweep_run(
         verdict = sweep.verdict(search, trials)
         record = sweep.record(search, screen, verdict, folder)
         gallery = gallery_of(trials, search.space, verdict)
-        record["seconds"] = round(monotonic() - began, 1)
         winner = _with_scores(trials.model(verdict.winner), record)
+        clips = min(sweep.config.final_images, _COLOUR_CLIPS)
+        if colours := colours_of_model(winner, sweep.panel.scorer, clips, _COLOUR_CLIPS):
+            record["colour_similarity"] = colours
+        record["seconds"] = round(monotonic() - began, 1)
 
         def write() -> None:
             from posthoc.search.report import render_report  # matplotlib takes half a second to import

@@ -16,6 +16,7 @@ from posthoc.data.types import Batch, Dataset, DataSpec
 from posthoc.devices import batch_to_device
 from posthoc.errors import PosthocError
 from posthoc.methods.pixels import NotFinite
+from posthoc.metrics.colour import colour_similarity
 from posthoc.metrics.condition import ConditionKey, condition_key, condition_of
 from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.evaluation import renumbered
@@ -143,6 +144,14 @@ class Scorer:
 
     def pictures(self, model: Model, seeds: Sequence[int]) -> Tensor:
         return distributed.spread(seeds, lambda part: self._draw(model, part), self._batch, "pictures")
+
+    def colours(self, model: Model, seeds: Sequence[int], frames: int) -> Tensor:
+        """Each seed's colour similarity over so many frames, which are drawn a segment at a time."""
+
+        def work(part: Sequence[int]) -> Tensor:
+            return colour_similarity(model.segments(part, frames, self.condition(part), len(part)))
+
+        return distributed.spread(seeds, work, self._batch, "colours of samples")
 
     def features(self, model: Model, seeds: Sequence[int], *judges: Judge, lenient: bool = False) -> Tensor:
         """A row for each seed, with one judge's features after another's.

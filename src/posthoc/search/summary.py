@@ -83,6 +83,28 @@ def comparison_table(record: Row) -> Table:
     return _table(columns)
 
 
+def colour_table(colours: Row) -> Table:
+    """At lags that double, and at the last."""
+    last = colours["lags"]
+    lags = sorted({*(2**power for power in range(last.bit_length())), last})
+    columns = {"frames later": list(map(str, lags))}
+    for side in ("real", "generated"):
+        if curve := colours[side]:
+            cells = [f"{curve['mean'][lag]:.3f} +/- {curve['deviation'][lag]:.3f}" for lag in lags]
+            columns[f"{side} ({curve['clips']:,} clips)"] = cells
+    return _table(columns)
+
+
+def colour_verdict(colours: Row) -> str:
+    if colours["gap"] is None:
+        return "The real curve needs the real videos themselves."
+    side, meaning = ("above", "too little is new") if colours["excess"] > 0 else ("below", "too much changes")
+    return (
+        f"The mean gap over lags 1 to {colours['lags']} is {colours['gap']:.3f}. On average the generated "
+        f"curve is {abs(colours['excess']):.3f} {side} the real one; far {side} means that {meaning}."
+    )
+
+
 def checkpoint_table(record: Row) -> Table:
     rows = record["checkpoints"]
     several = len({row["run"] for row in rows}) > 1

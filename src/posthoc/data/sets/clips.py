@@ -1,16 +1,18 @@
 """Windows of frames, from video files or folders of frames."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from posthoc.data.files.decoding import Preparation, Trait
 from posthoc.data.files.stores import Unusable
 from posthoc.data.files.video import read_frames
 from posthoc.data.readers.listing import Listing
 from posthoc.data.sets.images import Listed
-from posthoc.data.types import Batch, DataSpec
+from posthoc.data.types import Batch, Dataset, DataSpec
 from posthoc.seeding import Noise
 
 _QUICK_TO_DECODE = 2**28
@@ -50,28 +52,32 @@ class Clips(Listed):
     def window_counts(self) -> np.ndarray:
         return np.maximum(1, self.lengths // (self.frames * self.spacing[0]))
 
-    def _windows(self, lengths: np.ndarray, noise: Noise | None) -> tuple[np.ndarray, np.ndarray]:
+    def _windows(self, lengths: np.ndarray, frames: int, noise: Noise | None) -> tuple[np.ndarray, ...]:
         least, most = self.spacing
         if noise is None:
             return np.zeros_like(lengths), np.full_like(lengths, least)
         draws = noise.uniform("window", 2).numpy().astype(np.float64)
-        widest = np.clip((lengths - 1) // max(1, self.frames - 1), least, most)
+        widest = np.clip((lengths - 1) // max(1, frames - 1), least, most)
         steps = least + (draws[:, 0] * (widest - least + 1)).astype(np.int64)
-        return (draws[:, 1] * (lengths - (self.frames - 1) * steps)).astype(np.int64), steps
+        return (draws[:, 1] * (lengths - (frames - 1) * steps)).astype(np.int64), steps
 
     def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
-        starts, steps = self._windows(self.lengths[np.asarray(indices)], noise)
+        return {"image": self.cut(indices, self.frames, noise)}
+
+    def cut(self, indices: Sequence[int], frames: int, noise: Noise | None) -> Tensor:
+        """Windows of any length that these videos hold."""
+        starts, steps = self._windows(self.lengths[np.asarray(indices)], frames, noise)
         channels, height, width = self.preparation.shape
-        clips = np.empty((len(indices), channels, self.frames, height, width), np.uint8)
+        clips = np.empty((len(indices), channels, frames, height, width), np.uint8)
         for place, (index, start, step) in enumerate(zip(indices, starts, steps, strict=True)):
-            stop = start + (self.frames - 1) * step + 1
+            stop = start + (frames - 1) * step + 1
             if not self._keeps[index]:
                 clips[place] = self._decode(index, range(start, stop, step))
                 continue
             if index not in self._kept:
                 self._kept[index] = self._decode(index, range(self.lengths[index]))
             clips[place] = self._kept[index][:, start:stop:step]
-        return {"image": torch.from_numpy(clips)}
+        return torch.from_numpy(clips)
 
     def _decode(self, index: int, numbers: range) -> np.ndarray:
         store, name = self.listing.store, self.name(index)
@@ -87,3 +93,23 @@ class Clips(Listed):
         except Unusable as error:
             raise self.failure(index, error) from None
         return np.stack(frames, axis=1)
+
+
+class Footage(NamedTuple):
+    """All that an item's clips are cut from: a whole video, or where there is none the item itself."""
+
+    dataset: Dataset
+    item: int
+
+    @property
+    def frames(self) -> int:
+        """The longest clip that it holds."""
+        if isinstance(clips := self.dataset, Clips):
+            return (int(clips.lengths[self.item]) - 1) // clips.spacing[0] + 1
+        return self.dataset.spec.frames or 0
+
+    def clip(self, frames: int, noise: Noise) -> Tensor:
+        """uint8 (1, C, frames, H, W), spaced as in training."""
+        if isinstance(self.dataset, Clips):
+            return self.dataset.cut([self.item], frames, noise)
+        return self.dataset.load([self.item], noise)["image"][:, :, :frames]

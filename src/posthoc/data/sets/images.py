@@ -165,6 +165,9 @@ class RandomBackground(View):
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint(), "random background", self.spec.channels, self.plain)
 
+    def origin(self, index: int) -> tuple[Dataset, int]:
+        return self, index
+
 
 def with_background(
     pixels: Callable[[Preparation], Dataset], shape: tuple[int, int, int], options: SetConfig

@@ -39,6 +39,9 @@ class View(Dataset):
     def window_counts(self) -> np.ndarray:
         return self.base.window_counts()
 
+    def origin(self, index: int) -> tuple[Dataset, int]:
+        return self.base.origin(index)
+
     def all_captions(self) -> list[str]:
         return self.base.all_captions()
 
@@ -59,6 +62,9 @@ class Subset(View):
 
     def window_counts(self) -> np.ndarray:
         return self.base.window_counts()[self.indices]
+
+    def origin(self, index: int) -> tuple[Dataset, int]:
+        return self.base.origin(int(self.indices[index]))
 
     def all_captions(self) -> list[str]:
         captions = self.base.all_captions()
@@ -194,6 +200,10 @@ class Joined(Dataset):
 
     def window_counts(self) -> np.ndarray:
         return np.concatenate([part.window_counts() for part in self.parts])
+
+    def origin(self, index: int) -> tuple[Dataset, int]:
+        owner = np.searchsorted(self.firsts, index, side="right") - 1
+        return self.parts[owner].origin(index - int(self.firsts[owner]))
 
     def all_captions(self) -> list[str]:
         return [caption for part in self.parts for caption in part.all_captions()]
