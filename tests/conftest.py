@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from contextlib import chdir
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.machinery import PathFinder
@@ -11,17 +13,27 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
-from tiny import DIGITS
-from token_runs import shared_runs, train
+from hub import hub  # noqa: F401
+from runs import Runs
 
 from posthoc.cli import main
 
 FIXTURES = Path(__file__).parents[2] / "shared/fixtures"
 
+# The libraries make millions of objects that last, and searching them for garbage is slow.
+gc.set_threshold(50_000)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["POSTHOC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def outside_the_checkout(tmp_path_factory):
+    """In a repository, each training would run git seven times to record its changes."""
+    with chdir(tmp_path_factory.mktemp("cwd")):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -30,15 +42,12 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def tiny_run(tmp_path_factory):
-    """A finished diffusion run on the digits, not yet swept. A test that changes it takes a copy."""
-    return train(tmp_path_factory.mktemp("tiny") / "run", *DIGITS)
-
-
-@pytest.fixture(scope="session")
 def runs(tmp_path_factory):
-    """Tokenizer, masked and style runs, each trained when it is first asked for."""
-    return shared_runs(tmp_path_factory)
+    """Tiny runs: `runs.trained(*DIGITS)` to read it, `runs.copy(to, *DIGITS)` to change it."""
+    base = tmp_path_factory.getbasetemp()
+    runs = Runs((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-runs")
+    yield runs
+    assert runs.changed() == [], "a test wrote into a shared folder, and should take a copy"
 
 
 def upstream_files(name):

@@ -1,4 +1,4 @@
-"""A small Hub on loopback, for the real huggingface_hub client. Import the `hub` fixture to use it."""
+"""A small Hub on loopback, for the real huggingface_hub client."""
 
 import hashlib
 import json

@@ -1,14 +1,10 @@
 """Tiny pipelines, built from diffusers' and transformers' real classes."""
 
 import functools
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-
-from posthoc.launch import Launch
 
 
 def tiny_vae(levels=2, **config):
@@ -214,21 +210,23 @@ SWEEP = [
 ]
 
 
-@functools.cache
-def saved(root, kind):
-    """A pipeline's folder and images for it, made once."""
-    PIPELINES[kind]().save_pretrained(root / f"{kind}-base")
-    return root / f"{kind}-base", pictures(root / f"{kind}-images", captions=kind != "pixel")
+def saved(runs, kind):
+    """A pipeline's folder and images for it."""
+    base = runs.made(f"{kind}-base", lambda folder: PIPELINES[kind]().save_pretrained(folder))
+    return base, runs.made(f"{kind}-images", lambda folder: pictures(folder, captions=kind != "pixel"))
 
 
-def overrides(root, kind, *more):
-    base, images = saved(root, kind)
+def overrides(runs, kind, *more):
+    base, images = saved(runs, kind)
     return [f"model.base={base}", f"data.path={images}", *FINETUNE, *more]
 
 
-@functools.cache
-def finetuned(root, kind, *more):
-    """A finished run, made once. Tests that change it take a copy."""
-    run = Path(tempfile.mkdtemp(dir=root)) / "run"
-    Launch.read("finetune", overrides(root, kind, *more)).train(run)
-    return run
+def finetuned(runs, kind, *more):
+    return runs.trained("finetune", *overrides(runs, kind, *more))
+
+
+def latent_data(runs):
+    """Overrides for training on the latents of 16 px pictures."""
+    vae = runs.made("vae", lambda folder: tiny_vae().save_pretrained(folder))
+    images = runs.made("images-16", lambda folder: pictures(folder, size=16))
+    return [f"data.path={images}", f"model.vae={vae}"]

@@ -20,6 +20,7 @@ import pytest
 from pipelines import pictures
 from safetensors.numpy import load_file
 from snapshotfiles import record_run
+from tiny import DIGITS
 
 from posthoc.cli import main
 
@@ -161,9 +162,9 @@ def killed(command, number, moment, calls):
 
 
 @pytest.fixture
-def folder(tiny_run, tmp_path, monkeypatch):
+def folder(runs, tmp_path, monkeypatch):
     folder = tmp_path / "work"
-    shutil.copytree(tiny_run, folder / "run")
+    runs.copy(folder / "run", *DIGITS)
     record_run(folder / "snapshots", steps=40)
     pictures(folder / "photos")
     for name in USERS_FILES:

@@ -1,7 +1,6 @@
 """`posthoc.train`, `Run` and `evaluate`, and what a user can add from outside."""
 
 import json
-import shutil
 import sys
 
 import numpy as np
@@ -19,14 +18,9 @@ SMALL = {"budget": 32, "final_images": 8, "pictures": 0, "reference_images": 50}
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    return posthoc.train("digits", TINY, out=tmp_path_factory.mktemp("python") / "run")
-
-
 @pytest.fixture
-def run(trained, tmp_path):
-    return posthoc.Run.open(shutil.copytree(trained.path, tmp_path / "run"))
+def run(runs, tmp_path):
+    return posthoc.Run.open(runs.copy(tmp_path / "run", *DIGITS))
 
 
 def test_training_from_python_resumes_and_equals_the_command(cli, tmp_path):

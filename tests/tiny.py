@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from posthoc.launch import Launch
 from posthoc.training.folder import RunFolder
 
 LOOP = [
@@ -18,9 +19,16 @@ LOOP = [
     ),
 ]
 DIGITS = ["digits", *LOOP, "model.channels=8", "model.multipliers=[1,2]", "model.blocks=0", "sample.steps=2"]
+LEARNED = [*DIGITS, "train.samples=160", "optimizer.lr=0.2"]  # Its samples differ by class and length.
 STUDENT = ["digits-distill", *LOOP, "loss.pairs=40"]
 FLOW = ["digits-flow", *LOOP, "model.width=8", "model.depth=2", "optimizer.name=muon", "sample.steps=2"]
 TOYS = Path(__file__).with_name("toys.py")
+
+
+def train(out, recipe, *overrides):
+    """For tests of training itself. A test that only needs some run asks the `runs` fixture."""
+    Launch.read(str(recipe), [str(override) for override in overrides]).train(out)
+    return out
 
 
 def toy(folder, task="Regression", **params):

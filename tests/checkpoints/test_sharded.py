@@ -1,12 +1,12 @@
 import math
 import pickle
-import subprocess
 import sys
 import zipfile
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from ranks import run_python
 
 from posthoc import PosthocError, reconstruct
 from posthoc.checkpoints.opening import open_checkpoint
@@ -38,9 +38,7 @@ def model_at(step):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
 def test_three_ranks_are_read_in_any_block_and_written_back(tmp_path, cli):
-    subprocess.run(
-        [sys.executable, "-c", THREE_RANKS, tmp_path], check=True, timeout=600, capture_output=True
-    )
+    run_python("-c", THREE_RANKS, tmp_path)
     assert len(list(tmp_path.glob("step-1/*.distcp"))) == 3
     with Files() as files:
         for name, truth in model_at(100).items():

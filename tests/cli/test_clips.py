@@ -10,7 +10,6 @@ import torch
 from datafiles import write_video
 from gan_runs import GAN, moving_squares, video_gan
 from PIL import Image
-from token_runs import train
 
 import posthoc
 from posthoc.cli import main
@@ -65,12 +64,12 @@ def test_sample_writes_each_clip_and_a_grid(cli, run, tmp_path):
     assert Image.open(tmp_path / "000000.gif").n_frames == 4
 
 
-def test_options_that_do_not_fit_are_refused(cli, run, tmp_path):
+def test_options_that_do_not_fit_are_refused(cli, run, runs, tmp_path):
     out = ["--seeds", 0, "--out", tmp_path / "out"]
     cli("sample", run, *out, "--frames", 0).refused("at least 1")
     cli("sample", run, *out, "--fps", 0).refused("frame rate")
     cli("sample", run, "--grid", tmp_path / "out/grid.png").refused(".mp4")
-    cli("sample", train(tmp_path / "gan", *GAN), *out, "--frames", 8).refused("makes images")
+    cli("sample", runs.trained(*GAN), *out, "--frames", 8).refused("makes images")
     assert list(tmp_path.glob("out/*")) == []
 
 

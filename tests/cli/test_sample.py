@@ -10,21 +10,15 @@ from markdown_it import MarkdownIt
 from PIL import Image
 from ranks import run_ranks
 from safetensors.torch import load_file, save_file
-from tiny import DIGITS
+from tiny import DIGITS, LEARNED, train
 
 import posthoc
-from posthoc.launch import Launch
 from posthoc.nets.unet import UNet
 
 
-def trained(folder, *overrides):
-    Launch.read("digits", [*DIGITS[1:], "train.samples=160", "optimizer.lr=0.2", *overrides]).train(folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return trained(tmp_path_factory.mktemp("run"))
+@pytest.fixture
+def run(runs):
+    return runs.trained(*LEARNED)
 
 
 def pictures(folder):
@@ -80,8 +74,8 @@ def test_training_ends_with_a_sweep_and_keeps_a_later_one(cli, tmp_path):
     assert json.loads((tmp_path / "sweep.json").read_text())["winner"]["samples"] == 30
 
 
-def test_classifier_free_guidance_at_weight_zero_ignores_the_class(tmp_path):
-    model = posthoc.load(trained(tmp_path, "loss.label_dropout=0.2"))
+def test_classifier_free_guidance_at_weight_zero_ignores_the_class(runs):
+    model = posthoc.load(runs.trained(*LEARNED, "loss.label_dropout=0.2"))
     first, second = (model.sample([0], label=label, guidance=0).int() for label in (1, 2))
     assert (first - second).abs().max() <= 1
     assert (model.sample([0], label=1, guidance=4) - first).abs().max() > 1
@@ -151,7 +145,7 @@ def test_previews_and_samples_take_trainings_precision_and_batch(tmp_path):
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         options = ["train.precision=bf16", "train.micro_batch=4", "preview.count=10", "preview.every=16"]
-        run = trained(tmp_path / "run", "train.samples=16", "score.held_out_images=0", *options)
+        run = train(tmp_path / "run", *LEARNED, "train.samples=16", "score.held_out_images=0", *options)
         assert {count for count, _ in seen} >= {2, 4} and {
             (10, torch.bfloat16),
             (4, torch.float32),

@@ -81,9 +81,9 @@ def test_a_library_does_not_find_the_files_beside_a_target(cli, project):
         import my_stray  # noqa: F401
 
 
-def test_a_stored_run_imports_nothing_by_its_own_word(cli, project):
+def test_a_stored_run_imports_nothing_by_its_own_word(cli, runs, project):
     (project / "my_stray.py").write_text(STRAY.format(name="stray"))
-    cli("train", *DIGITS, "--out", "run").ok()
+    runs.copy(project / "run", *DIGITS)
     config = project / "run/config.yaml"
     config.write_text(config.read_text().replace("task: diffusion", "task: {target: my_stray.Task}"))
     cli("train", *DIGITS, "--out", "run").refused("another run")

@@ -2,37 +2,24 @@
 
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
 import yaml
-from hub import hub  # noqa: F401
 from PIL import Image
 from tiny import DIGITS
 
-from posthoc.cli import main
 from posthoc.config.files import load_stored, load_values
 from posthoc.config.run import RunConfig
 from posthoc.errors import PosthocError
 from posthoc.storage.remote import localise
 
-# ruff: noqa: F811
-
 SWEEP = ["sweep.features=pixels", "sweep.budget=200", "sweep.final_images=8", "sweep.reference_images=32"]
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    run = tmp_path_factory.mktemp("stored") / "run"
-    with pytest.raises(SystemExit, match="0"):
-        main(["train", *DIGITS, "--out", str(run)])
-    return run
-
-
 @pytest.fixture
-def run(trained, tmp_path):
-    return shutil.copytree(trained, tmp_path / "run")
+def run(runs, tmp_path):
+    return runs.copy(tmp_path / "run", *DIGITS)
 
 
 def edit(run, section, **changes):

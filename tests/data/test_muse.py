@@ -3,8 +3,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from tiny import checkpoint
-from token_runs import shared_runs, train
+from tiny import checkpoint, train
 
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
@@ -68,8 +67,8 @@ def test_a_damaged_member_is_named(tmp_path):
         opened(tmp_path)
 
 
-def test_a_masked_model_trains_on_text_features(tmp_path_factory, tmp_path):
-    arguments = [*shared_runs(tmp_path_factory).text_arguments(), "data.captions=null", "data.flip=false"]
+def test_a_masked_model_trains_on_text_features(runs, tmp_path):
+    arguments = [*runs.text_arguments(), "data.captions=null", "data.flip=false"]
 
     def weights(name, length):
         features = np.random.default_rng(len(name)).normal(size=(77, 12)).astype(np.float16).tobytes()

@@ -10,7 +10,6 @@ from devices import worker
 from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
 from ranks import run_ranks
 from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat
-from token_runs import shared_runs, train
 
 from posthoc.training.folder import RunFolder
 
@@ -28,21 +27,8 @@ SWEEP = [
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def latent_diffusion(root):
-    if not (root / "device-vae").exists():
-        pipelines.tiny_vae().save_pretrained(root / "device-vae")
-        pipelines.pictures(root / "device-images", size=16)
-    return [
-        *DIGITS,
-        f"data.path={root / 'device-images'}",
-        f"model.vae={root / 'device-vae'}",
-        "data.holdout=0",
-    ]
-
-
-def student(root):
-    if not (teacher := root / "device-teacher").exists():
-        train(teacher, *DIGITS, "loss.label_dropout=0.3", "sample.guidance=2", "train.device=cpu")
+def student(runs):
+    teacher = runs.trained(*DIGITS, "loss.label_dropout=0.3", "sample.guidance=2", "train.device=cpu")
     return [*STUDENT, f"model.teacher={teacher}", "model.calls=2"]
 
 
@@ -54,8 +40,8 @@ TASKS = {
         "train.clip_norm=1",
     ],
     "flow": lambda root, runs: [*FLOW, "loss.label_dropout=0.3"],
-    "latent diffusion": lambda root, runs: latent_diffusion(root),
-    "distill": lambda root, runs: student(root),
+    "latent diffusion": lambda root, runs: [*DIGITS, *pipelines.latent_data(runs), "data.holdout=0"],
+    "distill": lambda root, runs: student(runs),
     "gan": lambda root, runs: GAN,
     "video gan": lambda root, runs: video_gan(root),
     "tokenizer": lambda root, runs: [
@@ -68,7 +54,7 @@ TASKS = {
     "style": lambda root, runs: runs.style_arguments(),
     "finetune": lambda root, runs: [
         "finetune",
-        *pipelines.overrides(root, "text", "loss.caption_dropout=0.5"),
+        *pipelines.overrides(runs, "text", "loss.caption_dropout=0.5"),
     ],
 }
 NEED_DIFFUSERS = ("latent diffusion", "finetune")
@@ -76,13 +62,13 @@ HAVE_DROPOUT = ("masked by class", "masked by text", "style")
 
 
 @pytest.fixture
-def arguments_of(tmp_path_factory):
+def arguments_of(runs, tmp_path_factory):
     def arguments(task):
         if task in NEED_DIFFUSERS:
             pytest.importorskip("diffusers")
         if task == "video gan":
             pytest.importorskip("av")
-        return [*TASKS[task](tmp_path_factory.getbasetemp(), shared_runs(tmp_path_factory)), *QUIET]
+        return [*TASKS[task](tmp_path_factory.getbasetemp(), runs), *QUIET]
 
     return arguments
 
@@ -126,10 +112,10 @@ def test_no_step_waits(task, run_and_waits):
 
 
 @pytest.mark.parametrize("kind", ["sdxl", "flux"])
-def test_no_step_of_a_large_pipeline_waits(kind, device, tmp_path_factory, tmp_path):
+def test_no_step_of_a_large_pipeline_waits(kind, device, runs, tmp_path):
     pytest.importorskip("diffusers")
     more = ("data.resolution=8", "loss.caption_dropout=0.5", "train.precision=fp32")
-    settings = pipelines.overrides(tmp_path_factory.getbasetemp(), kind, *more)
+    settings = pipelines.overrides(runs, kind, *more)
     assert waits_in(device, tmp_path / "run", "finetune-large", *settings, *QUIET) == {}
 
 

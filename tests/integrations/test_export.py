@@ -10,14 +10,9 @@ import torch
 import yaml
 from pipelines import finetuned, pixel_pipeline, saved, text_pipeline
 from safetensors.torch import load_file
+from tiny import DIGITS
 
-from posthoc.launch import Launch
 from posthoc.models.open import load
-
-
-@pytest.fixture
-def root(tmp_path_factory):
-    return tmp_path_factory.getbasetemp()
 
 
 def inputs(kind):
@@ -43,15 +38,15 @@ def predicted(model, x, steps, *text):
     ],
 )
 def test_the_cards_code_gives_our_outputs_and_our_picture(
-    cli, root, tmp_path, monkeypatch, kind, training, form, out, scheduler
+    cli, runs, tmp_path, monkeypatch, kind, training, form, out, scheduler
 ):
-    run, base = finetuned(root, kind, *training), saved(root, kind)[0]
+    run, base = finetuned(runs, kind, *training), saved(runs, kind)[0]
     monkeypatch.chdir(tmp_path)
     (tmp_path / base.name).symlink_to(base)
     choice = ["--std", "0.1", "--steps", "3", "--set", f"scheduler={scheduler}"]
     cli("export", run, "--to", form, "--out", out, *choice).ok()
     card = (tmp_path / ("out/README.md" if out == "out" else "out.md")).read_text()
-    assert "posthoc" in yaml.safe_load(card.split("---")[1])["tags"] and str(root) not in card
+    assert "posthoc" in yaml.safe_load(card.split("---")[1])["tags"] and str(runs.folder) not in card
     model = load(run, std=0.1).with_settings(steps=3, scheduler=scheduler)
 
     monkeypatch.setitem(sys.modules, "posthoc", None)
@@ -64,8 +59,8 @@ def test_the_cards_code_gives_our_outputs_and_our_picture(
     assert np.abs(np.asarray(names["image"]).astype(int) - picture.numpy()).max() <= 1
 
 
-def test_one_lora_folder_serves_peft_and_diffusers(cli, root, tmp_path):
-    run = finetuned(root, "text")
+def test_one_lora_folder_serves_peft_and_diffusers(cli, runs, tmp_path):
+    run = finetuned(runs, "text")
     cli("export", run, "--to", "lora", "--out", tmp_path).ok()
     probe, pipeline = inputs("text"), text_pipeline()
     pipeline.load_lora_weights(tmp_path, weight_name="pytorch_lora_weights.safetensors")
@@ -74,8 +69,8 @@ def test_one_lora_folder_serves_peft_and_diffusers(cli, root, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["diffusers", "safetensors"])
-def test_an_exported_folder_loads_again_with_its_settings(cli, root, tmp_path, form):
-    run = finetuned(root, "text")
+def test_an_exported_folder_loads_again_with_its_settings(cli, runs, tmp_path, form):
+    run = finetuned(runs, "text")
     cli("export", run, "--to", form, "--out", tmp_path / "out", "--guidance", "2").ok()
     again, ours = (
         load(tmp_path / "out").sample([0, 1], prompt="a cat"),
@@ -85,8 +80,8 @@ def test_an_exported_folder_loads_again_with_its_settings(cli, root, tmp_path, f
     assert not torch.equal(ours, load(run).sample([0, 1], prompt="a cat"))
 
 
-def test_a_plain_file_fits_the_bare_network(cli, root, tmp_path):
-    run, file, unet = finetuned(root, "pixel"), tmp_path / "unet.safetensors", pixel_pipeline().unet
+def test_a_plain_file_fits_the_bare_network(cli, runs, tmp_path):
+    run, file, unet = finetuned(runs, "pixel"), tmp_path / "unet.safetensors", pixel_pipeline().unet
     cli("export", run, "--to", "safetensors", "--out", file, "--dtype", "float16").ok()
     assert {tensor.dtype for tensor in load_file(file).values()} == {torch.float16}
     unet.load_state_dict(load_file(file))
@@ -94,31 +89,30 @@ def test_a_plain_file_fits_the_bare_network(cli, root, tmp_path):
     torch.testing.assert_close(unet(*probe).sample, predicted(load(run), *probe), rtol=0, atol=0.01)
 
 
-def test_an_export_that_cannot_be_made_writes_nothing_and_replaces_nothing(cli, root, tmp_path):
-    run, out = finetuned(root, "pixel"), tmp_path / "out"
-    own = ["model.channels=8", "model.multipliers=[1]", "train.samples=8", "train.batch=8", "sample.steps=1"]
-    Launch.read("digits", [*own, "preview.every=0"]).train(tmp_path / "digits")
-    cli("export", tmp_path / "digits", "--to", "diffusers", "--out", out).refused("Use --to safetensors")
-    cli("export", saved(root, "pixel")[0], "--to", "lora", "--out", out).refused("has no LoRA")
+def test_an_export_that_cannot_be_made_writes_nothing_and_replaces_nothing(cli, runs, tmp_path):
+    run, out = finetuned(runs, "pixel"), tmp_path / "out"
+    cli("export", runs.trained(*DIGITS), "--to", "diffusers", "--out", out).refused("Use --to safetensors")
+    cli("export", saved(runs, "pixel")[0], "--to", "lora", "--out", out).refused("has no LoRA")
     cli("export", run, "--to", "diffusers", "--out", tmp_path / "a.safetensors").refused("is a folder")
+    (tmp_path / "notes.txt").write_text("mine")
     cli("export", run, "--to", "diffusers", "--out", tmp_path).refused("holds other files")
-    assert [path.name for path in tmp_path.iterdir()] == ["digits"]
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
 @pytest.mark.parametrize("form", ["diffusers", "safetensors"])
-def test_a_loras_scale_is_exported_once(cli, root, tmp_path, form):
-    run = finetuned(root, "pixel")
+def test_a_loras_scale_is_exported_once(cli, runs, tmp_path, form):
+    run = finetuned(runs, "pixel")
     cli("export", run, "--to", form, "--out", tmp_path, "--set", "lora_scale=3").ok()
     model = load(run)
     usual, base, strong = (model.sample([0], lora_scale=scale).int() for scale in (1, 0, 3))
     assert (load(tmp_path).sample([0]) - strong).abs().max() <= 1 < (usual - strong).abs().max()
     assert torch.equal(usual, model.sample([0]).int())
-    untrained = load(saved(root, "pixel")[0]).sample([0], **model.settings.model_dump())
+    untrained = load(saved(runs, "pixel")[0]).sample([0], **model.settings.model_dump())
     assert (untrained - base).abs().max() <= 1
 
 
-def test_a_pipelines_other_parts_are_kept_without_their_spare_copies(cli, root, tmp_path):
-    base = shutil.copytree(saved(root, "text")[0], tmp_path / "base")
+def test_a_pipelines_other_parts_are_kept_without_their_spare_copies(cli, runs, tmp_path):
+    base = shutil.copytree(saved(runs, "text")[0], tmp_path / "base")
     index = json.loads((base / "model_index.json").read_text())
     index["safety_checker"] = ["stable_diffusion", "StableDiffusionSafetyChecker"]
     (base / "model_index.json").write_text(json.dumps(index))

@@ -1,8 +1,4 @@
-import shutil
-
 import pytest
-
-from posthoc.launch import Launch
 
 
 @pytest.fixture(scope="session")
@@ -25,12 +21,10 @@ def tiny():
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, tiny):
-    folder = tmp_path_factory.mktemp("trained") / "run"
-    Launch.read("digits", tiny).train(folder)
-    return folder
+def trained(runs, tiny):
+    return runs.trained("digits", *tiny)
 
 
 @pytest.fixture
-def run(trained, tmp_path):
-    return shutil.copytree(trained, tmp_path / "run")
+def run(runs, tiny, tmp_path):
+    return runs.copy(tmp_path / "run", "digits", *tiny)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import peft
@@ -164,9 +165,9 @@ def row_of(record, role):
     return next(row for row in record["final"] if role in row["roles"])
 
 
-def test_a_diffusion_lora_scores_the_same_in_every_form(tmp_path, no_plots, monkeypatch):
-    monkeypatch.setattr("posthoc.search.checkpoints.scores.diffusion._WANTED_DRAWS", 12)
-    base, images = pipelines.saved(tmp_path, "text")
+def test_a_diffusion_lora_scores_the_same_in_every_form(runs, tmp_path, no_plots):
+    base, images = pipelines.saved(runs, "text")
+    base = shutil.copytree(base, tmp_path / "base")
     few_steps = {"format": RECORD_FORMAT, "version": RECORD_VERSION, "sample": {"steps": 1}}
     (base / RECORD).write_text(json.dumps(few_steps))
     pipeline, scores = pipelines.text_pipeline(), []

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 
 import posthoc
-from posthoc.launch import Launch
 from posthoc.search.compare_files import as_cell
 
 SMALL = {"images": 40, "ref_images": 300}
@@ -20,13 +19,8 @@ def model(trained):
 
 
 @pytest.fixture(scope="module")
-def other(tmp_path_factory, tiny):
-    def untrained(*changes):
-        folder = tmp_path_factory.mktemp("other") / "run"
-        Launch.read("digits", [*tiny, "train.samples=32", *changes]).train(folder)
-        return folder
-
-    return untrained
+def other(runs, tiny):
+    return lambda *changes: runs.trained("digits", *tiny, "train.samples=32", *changes)
 
 
 class Brightness(posthoc.Metric):

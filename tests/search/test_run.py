@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from ranks import run_ranks
+from tiny import DIGITS
 
 import posthoc
 from posthoc.ema.point import Point
@@ -274,8 +275,8 @@ def test_a_sweep_that_cannot_run_is_found_before_training(cli, tiny, change, phr
     cli("train", "digits", *tiny, "sweep.enabled=true", change, "--check").refused(phrase)
 
 
-def test_guidance_with_nothing_to_guide_by_is_an_error(cli, tiny, tmp_path):
-    cli("train", "digits", *tiny, "loss.label_dropout=0", "train.samples=64", "--out", tmp_path).ok()
+def test_guidance_with_nothing_to_guide_by_is_an_error(cli, runs, tmp_path):
+    runs.copy(tmp_path, *DIGITS)
     cli("sweep", tmp_path, "sweep.guidance=[1,2]", "sweep.autoguidance=false").refused("nothing to guide by")
     cli("eval", tmp_path, "--ref", "digits", "--guidance", 2).refused("something to guide by")
 

@@ -4,14 +4,12 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from hub import files_of, hub  # noqa: F401
+from hub import files_of
 from huggingface_hub import constants
 from safetensors.torch import save
 
 from posthoc import PosthocError, progress, reconstruct
 from posthoc.storage.remote import download, from_hub, localise, pinned
-
-# ruff: noqa: F811
 
 RUNS = {f"runs/checkpoint-{n}/model.safetensors": save({"w": torch.ones(1) * n}) for n in (10, 20)}
 RUNS |= {"runs/checkpoint-20/optimizer.pt": b"large", "other.safetensors": b"elsewhere"}

@@ -5,7 +5,6 @@ from itertools import product
 import pytest
 from pipelines import WIDE, finetuned
 from tiny import DIGITS
-from token_runs import shared_runs, train
 
 import posthoc
 from posthoc.tasks.settings import Range
@@ -38,8 +37,8 @@ def assert_offers(model, names, strong_guidance=8, **condition):
         assert not first.equal(second), name
 
 
-def test_diffusion_with_every_solver_interval_and_guide(tmp_path):
-    run = train(tmp_path / "run", *DIGITS, "loss.label_dropout=0.1", "sample.steps=4")
+def test_diffusion_with_every_solver_interval_and_guide(runs):
+    run = runs.trained(*DIGITS, "loss.label_dropout=0.1", "sample.steps=4")
     settings = {
         "solver": ["heun", "euler", "dpm++"],
         "guidance": [1, 2],
@@ -52,8 +51,7 @@ def test_diffusion_with_every_solver_interval_and_guide(tmp_path):
     assert_counts(model, [model.task.main, model.guide.task.main], {"solver": ["heun", "euler"]})
 
 
-def test_masked_models_and_styles(tmp_path_factory):
-    runs = shared_runs(tmp_path_factory)
+def test_masked_models_and_styles(runs):
     model = posthoc.load(runs.by_text())
     assert_counts(model, [model.task.main], {"steps": [1, 3], "guidance": [0, 1, 3]}, prompt="a 1")
     # Barely trained, these models hardly read their prompt.
@@ -64,8 +62,8 @@ def test_masked_models_and_styles(tmp_path_factory):
     assert_offers(model, "steps temperature guidance style_guidance", 1e5, prompt="a 1")
 
 
-def test_fine_tunes_with_every_scheduler(tmp_path_factory):
-    model = posthoc.load(finetuned(tmp_path_factory.getbasetemp(), "text"))
+def test_fine_tunes_with_every_scheduler(runs):
+    model = posthoc.load(finetuned(runs, "text"))
     settings = {"scheduler": ["own", "ddim", "ddpm", "dpm++"], "guidance": [None, 1]}
     assert_counts(model, [model.task.main], settings, prompt="a cat")
     assert_offers(model, "scheduler steps guidance lora_scale", prompt="a cat")
@@ -79,8 +77,8 @@ def test_fine_tunes_with_every_scheduler(tmp_path_factory):
         ("schnell", [None], "steps lora_scale"),
     ],
 )
-def test_flow_pipelines_whose_distilled_guidance_costs_no_call(tmp_path_factory, kind, guidance, offered):
-    model = posthoc.load(finetuned(tmp_path_factory.getbasetemp(), kind, *WIDE))
+def test_flow_pipelines_whose_distilled_guidance_costs_no_call(runs, kind, guidance, offered):
+    model = posthoc.load(finetuned(runs, kind, *WIDE))
     assert model.calls == (4 if kind == "sd3" else 2)
     assert_counts(model, [model.task.main], {"guidance": guidance}, prompt="a cat")
     assert_offers(model, offered, prompt="a cat")

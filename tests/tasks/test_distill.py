@@ -3,9 +3,8 @@ import shutil
 
 import pytest
 import torch
-from pipelines import pictures, tiny_vae
-from tiny import DIGITS, LOOP, STUDENT, assert_same, checkpoint, toy
-from token_runs import train
+from pipelines import latent_data
+from tiny import DIGITS, LOOP, STUDENT, assert_same, checkpoint, toy, train
 
 import posthoc
 from posthoc.ema.point import BASE, Point
@@ -27,16 +26,19 @@ GUIDED = {"solver": "dpm++", "steps": 5, "guidance": 3, "guidance_interval": (0.
 
 
 @pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
+def teacher(runs):
     """A run whose `best/` is guided by an earlier point of it."""
-    run = train(tmp_path_factory.mktemp("teacher") / "run", *DIGITS, "train.samples=160", "model.dropout=0.2")
-    posthoc.load(run, guide_at=16).with_settings(**GUIDED).save(run / "best")
-    return run
+
+    def make(run):
+        runs.copy(run, *DIGITS, "train.samples=160", "model.dropout=0.2")
+        posthoc.load(run, guide_at=16).with_settings(**GUIDED).save(run / "best")
+
+    return runs.made("guided-teacher", make)
 
 
-@pytest.fixture(scope="module")
-def student(teacher):
-    return train(teacher.parent / "student", *of(teacher), "train.samples=192", "loss.pairs=200")
+@pytest.fixture
+def student(runs, teacher, tmp_path):
+    return runs.copy(tmp_path / "student", *of(teacher), "train.samples=192", "loss.pairs=200")
 
 
 def of(teacher):
@@ -129,19 +131,17 @@ def test_another_model_cannot_win_however_good():
     assert verdict.curve == [own] and "no better than the teacher" in verdict.notes[0]
 
 
-def test_a_flow_with_a_transformer_teaches_one_call(tmp_path):
+def test_a_flow_with_a_transformer_teaches_one_call(runs, tmp_path):
     flow = ["digits-flow", *LOOP, "model.width=24", "model.depth=1", "sample.steps=3"]
-    teacher = train(tmp_path / "teacher", *flow)
+    teacher = runs.trained(*flow)
     run = train(tmp_path / "run", *of(teacher), "model.calls=1", "train.samples=160", "log.every=80")
     first, last = (row["error"] for row in RunFolder(run).read_metrics()[-2:])
     assert last < first and posthoc.load(run).calls == 1
 
 
-def test_a_teacher_on_latents_passes_on_its_vae_and_normalisation(tmp_path):
+def test_a_teacher_on_latents_passes_on_its_vae_and_normalisation(runs, tmp_path):
     pytest.importorskip("diffusers")
-    tiny_vae().save_pretrained(tmp_path / "vae")
-    data = [f"data.path={pictures(tmp_path / 'images', size=16)}", f"model.vae={tmp_path / 'vae'}"]
-    teacher = train(tmp_path / "teacher", *DIGITS, *data, "train.samples=16")
+    teacher = runs.trained(*DIGITS, *latent_data(runs), "train.samples=16")
     model = posthoc.load(
         train(tmp_path / "run", *of(teacher), "optimizer.lr=0", "train.samples=8"), std="plain"
     )

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from pipelines import pictures, sd3_pipeline, text_pipeline, tiny_vae
-from tiny import DIGITS, LOOP, STUDENT
-from token_runs import train
+from pipelines import latent_data, sd3_pipeline, text_pipeline
+from tiny import DIGITS, LEARNED, LOOP, STUDENT
 
 from posthoc import PosthocError, load, media
 from posthoc.methods.editing import Edit, slerp
@@ -17,24 +16,20 @@ HOLE[1:6, 3:] = True
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("editing") / "run"
-    return train(folder, *DIGITS, "train.samples=160", "optimizer.lr=0.2", "sample.steps=4")
+def run(runs):
+    return runs.trained(*LEARNED, "sample.steps=4")
 
 
 @pytest.fixture(scope="module", params=["pixels", "flow", "latents", "student"])
-def model(request, run):
-    folder = run.parent / request.param
+def model(request, runs, run):
     if request.param == "flow":
-        train(folder, *DIGITS, "loss.objective=flow", "sample.steps=4", "sample.solver=dpm++")
+        run = runs.trained(*DIGITS, "loss.objective=flow", "sample.steps=4", "sample.solver=dpm++")
     if request.param == "student":
-        train(folder, *STUDENT, f"model.teacher={run}", "model.calls=2")
+        run = runs.trained(*STUDENT, f"model.teacher={run}", "model.calls=2")
     if request.param == "latents":
-        tiny_vae().save_pretrained(run.parent / "vae")
-        data = f"data.path={pictures(run.parent / 'images')}", "data.resolution=8"
         small = "model.channels=8", "model.multipliers=[1]", "model.blocks=0", "sample.steps=4"
-        train(folder, "diffusion", *LOOP, *data, *small, f"model.vae={run.parent / 'vae'}")
-    return load(run if request.param == "pixels" else folder)
+        run = runs.trained("diffusion", *LOOP, *latent_data(runs), "data.resolution=8", *small)
+    return load(run)
 
 
 def images(count, channels=1):

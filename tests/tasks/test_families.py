@@ -22,11 +22,6 @@ from posthoc.training.phase import Step
 PROMPTS = ["a cat", "a dog"]
 
 
-@pytest.fixture
-def root(tmp_path_factory):
-    return tmp_path_factory.getbasetemp()
-
-
 def differ_by(ours, theirs):
     return np.abs(ours.permute(0, 2, 3, 1).numpy().astype(int) - np.stack(theirs)).max()
 
@@ -43,8 +38,8 @@ def differ_by(ours, theirs):
         ("schnell", {}, {}),
     ],
 )
-def test_samples_are_those_of_diffusers(root, kind, ours, theirs):
-    model = load(finetuned(root, kind, *WIDE))
+def test_samples_are_those_of_diffusers(runs, kind, ours, theirs):
+    model = load(finetuned(runs, kind, *WIDE))
     generators = [torch.Generator().manual_seed(seed) for seed in (0, 1)]
     expected = PIPELINES[kind]()(
         PROMPTS, height=8, width=16, num_inference_steps=3, generator=generators, **theirs
@@ -91,8 +86,8 @@ def flux_loss(pipeline, latents, captions, noise):
 
 
 @pytest.mark.parametrize(("kind", "error"), [("sdxl", sdxl_loss), ("sd3", sd3_loss), ("flux", flux_loss)])
-def test_the_loss_is_that_of_diffusers_training_script(root, kind, error):
-    run = finetuned(root, kind, *WIDE)
+def test_the_loss_is_that_of_diffusers_training_script(runs, kind, error):
+    run = finetuned(runs, kind, *WIDE)
     pipeline, data, model, noise = PIPELINES[kind](), open_run(run).data(), load(run), Noise.of(range(4))
     task = model.task
     raw, cached = data.reference.load(range(4)), task.prepare(data).reference.load(range(4))
@@ -119,7 +114,7 @@ for script in sys.argv[1:]:
 """
 
 
-def test_exports_give_our_picture_in_a_python_without_posthoc(cli, root, tmp_path):
+def test_exports_give_our_picture_in_a_python_without_posthoc(cli, runs, tmp_path):
     from PIL import Image
 
     exports = [(kind, "lora", ".safetensors", ()) for kind in ("sdxl", "sd3-without-t5", "flux")]
@@ -131,8 +126,8 @@ def test_exports_give_our_picture_in_a_python_without_posthoc(cli, root, tmp_pat
     ours = {}
     for kind, form, suffix, more in exports:
         run, base, out = (
-            finetuned(root, kind, *WIDE, *more),
-            saved(root, kind)[0],
+            finetuned(runs, kind, *WIDE, *more),
+            saved(runs, kind)[0],
             tmp_path / f"{kind}-{form}{suffix}",
         )
         if not (tmp_path / base.name).exists():
@@ -151,11 +146,10 @@ def test_exports_give_our_picture_in_a_python_without_posthoc(cli, root, tmp_pat
 
 
 def test_a_sweep_by_samples_searches_guidance_steps_and_strength_against_the_base(
-    cli, root, tmp_path, monkeypatch
+    cli, runs, tmp_path, no_plots
 ):
-    monkeypatch.setattr("posthoc.search.report.draw_plots", lambda *_: [])
     # A setting that the user gave would be left as it is.
-    settings = [setting for setting in overrides(root, "flux", *WIDE) if not setting.startswith("sample.")]
+    settings = [setting for setting in overrides(runs, "flux", *WIDE) if not setting.startswith("sample.")]
     Launch.read("finetune", settings).train(tmp_path)
     small = [
         *SWEEP,
@@ -173,8 +167,8 @@ def test_a_sweep_by_samples_searches_guidance_steps_and_strength_against_the_bas
     assert any("base" in row["roles"] for row in record["final"])
 
 
-def test_a_base_in_16_bits_has_nearly_its_loss(root):
-    run, noise, losses = finetuned(root, "flux", *WIDE), Noise.of(range(4)), []
+def test_a_base_in_16_bits_has_nearly_its_loss(runs):
+    run, noise, losses = finetuned(runs, "flux", *WIDE), Noise.of(range(4)), []
     task, data = load(run).task, open_run(run).data()
     for dtype in (torch.float32, torch.bfloat16):
         task.freeze(dtype)
@@ -182,8 +176,8 @@ def test_a_base_in_16_bits_has_nearly_its_loss(root):
     assert not torch.equal(*losses) and torch.allclose(*losses, rtol=0.03)
 
 
-def test_the_encoders_leave_memory_and_previews_do_not_bring_them_back(root):
-    run = finetuned(root, "sd3", *WIDE)
+def test_the_encoders_leave_memory_and_previews_do_not_bring_them_back(runs):
+    run = finetuned(runs, "sd3", *WIDE)
     model = load(run)
     model.sample([0], prompt="fog")
     text = model.task.text
@@ -211,14 +205,14 @@ def test_the_encoders_leave_memory_and_previews_do_not_bring_them_back(root):
     ],
 )
 def test_what_does_not_fit_is_refused_without_reading_weights(
-    cli, root, tmp_path, kind, file, change, message
+    cli, runs, tmp_path, kind, file, change, message
 ):
     base = shutil.copytree(
-        saved(root, kind)[0], tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors")
+        saved(runs, kind)[0], tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors")
     )
     if change:
         (base / file).write_text(json.dumps(json.loads((base / file).read_text()) | change))
-    settings = overrides(root, kind, f"model.base={base}", *([] if change else [file]))
+    settings = overrides(runs, kind, f"model.base={base}", *([] if change else [file]))
     cli("train", "finetune", *settings, "--check").refused(message)
 
 
@@ -230,6 +224,6 @@ def test_what_does_not_fit_is_refused_without_reading_weights(
         ("schnell", {"guidance": 2}, "distilled"),
     ],
 )
-def test_a_setting_that_would_do_nothing_is_refused(root, kind, setting, message):
+def test_a_setting_that_would_do_nothing_is_refused(runs, kind, setting, message):
     with pytest.raises(PosthocError, match=message):
-        load(finetuned(root, kind, *WIDE)).sample([0], prompt="a cat", **setting)
+        load(finetuned(runs, kind, *WIDE)).sample([0], prompt="a cat", **setting)

@@ -16,11 +16,6 @@ from posthoc.seeding import Noise
 from posthoc.training.phase import Step
 
 
-@pytest.fixture
-def root(tmp_path_factory):
-    return tmp_path_factory.getbasetemp()
-
-
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
 def test_the_loss_follows_the_pipelines_schedule_and_prediction(tmp_path, prediction):
     pipeline = pixel_pipeline(prediction_type=prediction, beta_schedule="squaredcos_cap_v2")
@@ -38,9 +33,9 @@ def test_the_loss_follows_the_pipelines_schedule_and_prediction(tmp_path, predic
     torch.testing.assert_close(phase.loss({"image": images}, Step(noise, noise)), expected)
 
 
-def test_the_text_loss_is_that_of_the_pipelines_own_parts(root):
-    pipeline, data = text_pipeline(), open_run(finetuned(root, "text")).data()
-    task, noise = load(saved(root, "text")[0]).task, Noise.of(range(4))
+def test_the_text_loss_is_that_of_the_pipelines_own_parts(runs):
+    pipeline, data = text_pipeline(), open_run(finetuned(runs, "text")).data()
+    task, noise = load(saved(runs, "text")[0]).task, Noise.of(range(4))
     raw, cached = data.reference.load(range(4)), task.prepare(data).reference.load(range(4))
     posterior = pipeline.vae.encode(raw["image"] / 127.5 - 1).latent_dist
     clean = (posterior.mean + posterior.std * noise.normal("posterior", 4, 4, 4)) * 0.3
@@ -65,8 +60,8 @@ def test_min_snr_weighs_the_clean_images_error_alike_for_every_prediction():
         torch.testing.assert_close(min_snr_weight(alpha_bar, 5, prediction) * own_weight, snr.clamp(max=5))
 
 
-def test_a_lora_average_is_the_nearest_of_its_rank_to_the_average_weight_change(root):
-    run = finetuned(root, "pixel")
+def test_a_lora_average_is_the_nearest_of_its_rank_to_the_average_weight_change(runs):
+    run = finetuned(runs, "pixel")
     snapshots, layer = SnapshotSet.open(run / "snapshots", "unet"), "mid_block.resnets.0.conv1"
 
     def change(weights):
@@ -85,15 +80,15 @@ def test_a_lora_average_is_the_nearest_of_its_rank_to_the_average_weight_change(
 
 
 @pytest.mark.parametrize("lora", ["2", "null"])
-def test_a_resumed_text_run_ends_where_an_unbroken_one_does(root, tmp_path, lora):
+def test_a_resumed_text_run_ends_where_an_unbroken_one_does(runs, tmp_path, lora):
     more = () if lora == "2" else ("model.lora=null",)
     for samples in (16, 32):
         settings = overrides(
-            root, "text", *more, f"train.samples={samples}", "preview.every=32", "preview.count=1"
+            runs, "text", *more, f"train.samples={samples}", "preview.every=32", "preview.count=1"
         )
         Launch.read("finetune", settings).train(tmp_path / "run")
     resumed, whole = (
-        load(run, std="plain").task for run in (tmp_path / "run", finetuned(root, "text", *more))
+        load(run, std="plain").task for run in (tmp_path / "run", finetuned(runs, "text", *more))
     )
     torch.testing.assert_close(resumed.plain_state(), whole.plain_state(), rtol=0, atol=0)
     before = text_pipeline().unet.state_dict()
@@ -102,8 +97,8 @@ def test_a_resumed_text_run_ends_where_an_unbroken_one_does(root, tmp_path, lora
     assert list((tmp_path / "run/previews").iterdir())
 
 
-def test_frozen_parts_may_be_16_bit_while_what_is_trained_and_stored_is_not(root):
-    run = finetuned(root, "text", "model.frozen_dtype=bfloat16", "train.samples=8")
+def test_frozen_parts_may_be_16_bit_while_what_is_trained_and_stored_is_not(runs):
+    run = finetuned(runs, "text", "model.frozen_dtype=bfloat16", "train.samples=8")
     model = load(run, std=0.1)
     kinds = {(p.requires_grad, p.dtype) for p in model.task.main.parameters()}
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
@@ -113,14 +108,13 @@ def test_frozen_parts_may_be_16_bit_while_what_is_trained_and_stored_is_not(root
     assert model.sample([0], prompt="a cat").shape == (1, 3, 8, 8)
 
 
-def test_the_sweep_ranks_by_held_out_loss_and_its_best_beats_the_base(cli, root, tmp_path, monkeypatch):
-    monkeypatch.setattr("posthoc.search.report.draw_plots", lambda *_: [])
-    run = shutil.copytree(finetuned(root, "pixel"), tmp_path / "run")
+def test_the_sweep_ranks_by_held_out_loss_and_its_best_beats_the_base(cli, runs, tmp_path, no_plots):
+    run = shutil.copytree(finetuned(runs, "pixel"), tmp_path / "run")
     record = json.loads(cli("sweep", run, *SWEEP, "--json").ok().out)
     assert record["metric"]["name"] == "loss" and (run / "report.html").is_file()
     batch, noise = open_run(run).data().held_out.load([0, 1] * 16), Noise.of(range(32))
     base, best = (
-        load(model).task.held_out_loss(batch, noise).mean() for model in (saved(root, "pixel")[0], run)
+        load(model).task.held_out_loss(batch, noise).mean() for model in (saved(runs, "pixel")[0], run)
     )
     assert best < 0.9 * base
     cli("export", run, "--to", "diffusers", "--out", tmp_path / "out").ok()
@@ -129,9 +123,8 @@ def test_the_sweep_ranks_by_held_out_loss_and_its_best_beats_the_base(cli, root,
     assert load(tmp_path / "out").origin == load(run).origin
 
 
-def test_a_text_model_is_swept_over_guidance_by_kid(cli, root, tmp_path, monkeypatch):
-    monkeypatch.setattr("posthoc.search.report.draw_plots", lambda *_: [])
-    run = shutil.copytree(finetuned(root, "text"), tmp_path / "run")
+def test_a_text_model_is_swept_over_guidance_by_kid(cli, runs, tmp_path, no_plots):
+    run = shutil.copytree(finetuned(runs, "text"), tmp_path / "run")
     swept = cli(
         "sweep", run, *SWEEP, "sweep.screen_images=0", "--metric", "kid", "--features", "pixels", "--json"
     )
@@ -142,9 +135,9 @@ def test_a_text_model_is_swept_over_guidance_by_kid(cli, root, tmp_path, monkeyp
     cli("sample", run, "--seeds", "0", "--out", tmp_path / "samples").refused("Give a prompt")
 
 
-def test_a_lora_refuses_a_base_that_has_changed(root, tmp_path):
-    base = shutil.copytree(saved(root, "pixel")[0], tmp_path / "base")
-    run = finetuned(root, "pixel", f"model.base={base}", "train.samples=4")
+def test_a_lora_refuses_a_base_that_has_changed(runs, tmp_path):
+    base = shutil.copytree(saved(runs, "pixel")[0], tmp_path / "base")
+    run = finetuned(runs, "pixel", f"model.base={base}", "train.samples=4")
     pipeline = pixel_pipeline()
     pipeline.unet.conv_in.bias.data += 1
     pipeline.save_pretrained(base)
@@ -152,8 +145,8 @@ def test_a_lora_refuses_a_base_that_has_changed(root, tmp_path):
         load(run)
 
 
-def test_an_early_pipeline_with_all_files_at_the_top_loads(root, tmp_path):
-    base = saved(root, "pixel")[0]
+def test_an_early_pipeline_with_all_files_at_the_top_loads(runs, tmp_path):
+    base = saved(runs, "pixel")[0]
     for file in filter(lambda path: path.is_file(), base.rglob("*")):
         shutil.copy(file, tmp_path)
     assert torch.equal(load(tmp_path).sample([3], steps=2), load(base).sample([3], steps=2))
@@ -174,13 +167,13 @@ def test_an_early_pipeline_with_all_files_at_the_top_loads(root, tmp_path):
         ("unet/diffusion_pytorch_model.safetensors", None, "cannot load the unet"),
     ],
 )
-def test_an_unsupported_or_damaged_pipeline_gets_one_message(cli, root, tmp_path, file, change, message):
-    base = shutil.copytree(saved(root, "pixel")[0], tmp_path / "base")
+def test_an_unsupported_or_damaged_pipeline_gets_one_message(cli, runs, tmp_path, file, change, message):
+    base = shutil.copytree(saved(runs, "pixel")[0], tmp_path / "base")
     if change:
         (base / file).write_text(json.dumps(json.loads((base / file).read_text()) | change))
     else:
         (base / file).unlink()
-    settings = overrides(root, "pixel", f"model.base={base}")
+    settings = overrides(runs, "pixel", f"model.base={base}")
     cli("train", "finetune", *settings, "--out", tmp_path / "run").refused(message)
     assert not (tmp_path / "run").exists()
 
@@ -196,12 +189,12 @@ def test_an_unsupported_or_damaged_pipeline_gets_one_message(cli, root, tmp_path
         ("text", "data.resolution=7", "divisible by 2"),
     ],
 )
-def test_settings_that_do_not_fit_the_pipeline_are_refused(cli, root, kind, override, message):
-    cli("train", "finetune", *overrides(root, kind, override), "--check").refused(message)
+def test_settings_that_do_not_fit_the_pipeline_are_refused(cli, runs, kind, override, message):
+    cli("train", "finetune", *overrides(runs, kind, override), "--check").refused(message)
 
 
 @pytest.mark.parametrize("library", ["diffusers", "peft", "transformers"])
-def test_a_missing_library_names_its_extra(cli, root, monkeypatch, library):
-    settings = overrides(root, "text")
+def test_a_missing_library_names_its_extra(cli, runs, monkeypatch, library):
+    settings = overrides(runs, "text")
     monkeypatch.setitem(sys.modules, library, None)
     cli("train", "finetune", *settings, "--check").refused("posthoc[diffusers]")

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 import torch
-from pipelines import pictures, tiny_vae
+from pipelines import latent_data
 from scipy import integrate, stats
 from tiny import DIGITS, FLOW
 from torch import nn
@@ -109,21 +109,21 @@ def test_the_sweeps_noise_levels_move_with_the_shift():
 @pytest.mark.parametrize(
     "arguments", [[*FLOW, "loss.objective=edm"], [*DIGITS, "loss.objective=flow", "loss.prediction=x"]]
 )
-def test_either_network_trains_under_the_others_objective_and_guides_it(cli, tmp_path, arguments):
+def test_either_network_trains_under_the_others_objective_and_guides_it(cli, runs, tmp_path, arguments):
     cli("train", *arguments, "train.samples=16", "--out", tmp_path / "guide").ok()
-    cli("train", *FLOW, "train.samples=16", "--out", tmp_path / "run").ok()
-    model = posthoc.load(tmp_path / "run", guide=tmp_path / "guide").with_settings(guidance=3)
+    model = posthoc.load(runs.trained(*FLOW, "train.samples=16"), guide=tmp_path / "guide").with_settings(
+        guidance=3
+    )
     model.save(tmp_path / "model")
     assert torch.equal(posthoc.load(tmp_path / "model").sample([0]), model.sample([0]))
     assert not torch.equal(model.sample([0], guidance=1), model.sample([0]))
 
 
-def test_the_flow_recipe_trains_on_latents_resumes_and_is_swept(cli, tmp_path):
+def test_the_flow_recipe_trains_on_latents_resumes_and_is_swept(cli, runs, tmp_path):
     pytest.importorskip("diffusers")
-    tiny_vae().save_pretrained(tmp_path / "vae")
-    images, run = pictures(tmp_path / "images", size=16), tmp_path / "run"
-    command = ["train", "flow", *FLOW[1:], f"data.path={images}", "data.resolution=16", "--out", run]
-    command += [f"model.vae={tmp_path / 'vae'}", "model.sigma_data=1", "loss.shift=2"]
+    run = tmp_path / "run"
+    command = ["train", "flow", *FLOW[1:], *latent_data(runs), "data.resolution=16", "--out", run]
+    command += ["model.sigma_data=1", "loss.shift=2"]
     cli(*command, "train.samples=16").ok()
     cli(*command, "loss.objective=edm", "loss.shift=1").refused("loss.shift is for loss.objective=flow")
     cli(*command, "loss.prediction=x").refused("loss.prediction was 'v'")

@@ -7,8 +7,8 @@ from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
-from tiny import assert_same, checkpoint, flat
-from token_runs import TOKENIZER, digits, train
+from tiny import assert_same, checkpoint, flat, train
+from token_runs import TOKENIZER, digits
 
 import posthoc
 from posthoc.launch import Launch

@@ -19,11 +19,6 @@ from posthoc.tasks.lora_files import kohya_factors
 from posthoc.tasks.original_names import layers_of, original_layers
 
 
-@pytest.fixture
-def root(tmp_path_factory):
-    return tmp_path_factory.getbasetemp()
-
-
 def kohya_layer(name, weight):
     """Rank 2 at alpha 1."""
     name, ones = name.replace(".", "_"), [1] * (weight.ndim - 2)
@@ -35,8 +30,8 @@ def kohya_layer(name, weight):
 
 
 @pytest.mark.parametrize("kind", ["text", "sdxl"])
-def test_a_kohya_file_with_text_encoders_acts_as_it_does_in_diffusers(root, kind):
-    pipeline, model, tensors = PIPELINES[kind](), load(saved(root, kind)[0]), {}
+def test_a_kohya_file_with_text_encoders_acts_as_it_does_in_diffusers(runs, kind):
+    pipeline, model, tensors = PIPELINES[kind](), load(saved(runs, kind)[0]), {}
     layers = layers_of(pipeline.unet)
     for original, (name,) in original_layers(pipeline.unet).items():
         if "block" in name:
@@ -60,8 +55,8 @@ def test_a_kohya_file_with_text_encoders_acts_as_it_does_in_diffusers(root, kind
     assert np.abs(np.asarray(theirs) - adapted.numpy()).max() <= 1
 
 
-def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(root):
-    task = load(saved(root, "sd3")[0]).task
+def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(runs):
+    task = load(saved(runs, "sd3")[0]).task
     state, tensors = task.main.state_dict(), {}
     zeros, changes = {"pos_embed": torch.zeros(())}, {}
     for name, parts in original_layers(task.main).items():
@@ -98,8 +93,8 @@ def test_diffusers_reads_our_flux_factors_back_from_kohyas_names(endings):
 
 @pytest.mark.parametrize("form", ["lora", "kohya"])
 @pytest.mark.parametrize("kind", ["text", "sd3", "flux"])
-def test_an_exported_file_gives_the_base_our_change(cli, root, tmp_path, kind, form):
-    run, file = finetuned(root, kind, *([] if kind == "text" else WIDE)), tmp_path / "style.safetensors"
+def test_an_exported_file_gives_the_base_our_change(cli, runs, tmp_path, kind, form):
+    run, file = finetuned(runs, kind, *([] if kind == "text" else WIDE)), tmp_path / "style.safetensors"
     cli("export", run, "--to", form, "--out", file, "--set", "lora_scale=2").ok()
     model, tensors = load(run), load_file(file)
     kohya = {
@@ -123,8 +118,8 @@ def test_an_exported_file_gives_the_base_our_change(cli, root, tmp_path, kind, f
         ("lora_unet_conv_in", (8, 4, 3, 3), {"lora_unet_conv_in.dora_scale": torch.ones(8)}, "dora_scale"),
     ],
 )
-def test_an_adapter_is_never_applied_in_part(root, name, shape, more, message):
-    task = load(saved(root, "text")[0]).task
+def test_an_adapter_is_never_applied_in_part(runs, name, shape, more, message):
+    task = load(saved(runs, "text")[0]).task
     with (
         pytest.raises(PosthocError, match=message),
         task.with_adapter(kohya_layer(name, torch.empty(shape)) | more),
@@ -132,10 +127,8 @@ def test_an_adapter_is_never_applied_in_part(root, name, shape, more, message):
         pass
 
 
-def test_kohyas_and_ai_toolkits_folders_are_swept_alike(cli, root, tmp_path, monkeypatch):
-    monkeypatch.setattr("posthoc.search.report.draw_plots", lambda *_: [])
-    monkeypatch.setattr("posthoc.search.checkpoints.scores.diffusion._WANTED_DRAWS", 12)
-    run, (base, images) = finetuned(root, "flux", *WIDE), saved(root, "flux")
+def test_kohyas_and_ai_toolkits_folders_are_swept_alike(cli, runs, tmp_path, no_plots):
+    run, (base, images) = finetuned(runs, "flux", *WIDE), saved(runs, "flux")
     base = shutil.copytree(base, tmp_path / "base")
     small = {"format": RECORD_FORMAT, "version": RECORD_VERSION, "sample": {"steps": 1}, "size": [8, 16]}
     (base / RECORD).write_text(json.dumps(small))
@@ -163,8 +156,8 @@ def test_kohyas_and_ai_toolkits_folders_are_swept_alike(cli, root, tmp_path, mon
     assert scores[0]["last checkpoint"] != pytest.approx(scores[0]["base"], rel=1e-3)
 
 
-def test_kohyas_form_is_one_file_of_a_text_model(cli, root, tmp_path):
-    cli("export", finetuned(root, "text"), "--to", "kohya", "--out", tmp_path / "a").refused("is one file")
+def test_kohyas_form_is_one_file_of_a_text_model(cli, runs, tmp_path):
+    cli("export", finetuned(runs, "text"), "--to", "kohya", "--out", tmp_path / "a").refused("is one file")
     out = tmp_path / "a.safetensors"
-    cli("export", finetuned(root, "pixel"), "--to", "kohya", "--out", out).refused("Use --to lora")
+    cli("export", finetuned(runs, "pixel"), "--to", "kohya", "--out", out).refused("Use --to lora")
     assert not list(tmp_path.iterdir())

@@ -5,29 +5,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from ranks import run_ranks
 from safetensors.torch import load_file, save_file
-from tiny import assert_same, checkpoint, flat
-from token_runs import SWEEP, TOKENIZER, digits, save_bert, shared_runs, train
+from tiny import assert_same, checkpoint, train
+from token_runs import SWEEP, TOKENIZER, digits, save_bert
 
 import posthoc
 from posthoc import media
 from posthoc.training.folder import RunFolder
-
-ON_RANKS = """
-import json, sys
-from pathlib import Path
-from posthoc import distributed
-from posthoc.launch import Launch
-for out, (recipe, *overrides) in json.loads(sys.argv[1]):
-    Launch.read(recipe, overrides).train(Path(out))
-distributed.stop()
-"""
-
-
-@pytest.fixture
-def runs(tmp_path_factory):
-    return shared_runs(tmp_path_factory)
 
 
 def losses(run):
@@ -41,27 +25,6 @@ def test_resuming_changes_no_bit(runs, tmp_path, kind):
     train(tmp_path / "broken", *arguments, "train.time_limit=0.000001")
     assert RunFolder(tmp_path / "broken").checkpoint_folders()[-1].name.endswith("008")
     assert_same(checkpoint(train(tmp_path / "broken", *arguments)), checkpoint(whole))
-
-
-def test_two_ranks_and_micro_batches_agree_with_one_pass(runs, tmp_path):
-    masked = [*runs.class_arguments(), "model.dropout=0"]
-    tokenizer = [*TOKENIZER, "loss.revive_after=16"]
-    jobs = {
-        "masked": [*masked, "train.micro_batch=3"],
-        "masked fsdp": [*masked, "train.parallel=fsdp", "preview.every=48"],
-        "tokenizer": [*tokenizer, "train.micro_batch=3"],
-    }
-    run_ranks(2, "-c", ON_RANKS, json.dumps([(str(tmp_path / name), job) for name, job in jobs.items()]))
-    one = train(tmp_path / "one", *masked)
-    start, end = (flat(checkpoint(one, index), "networks/transformer") for index in (0, -1))
-    assert (flat(checkpoint(tmp_path / "masked"), "networks/transformer") - end).norm() < 1e-3 * (
-        end - start
-    ).norm()
-    for name in ("masked", "masked fsdp"):
-        assert losses(tmp_path / name) == pytest.approx(losses(one), rel=1e-4)
-    assert losses(tmp_path / "tokenizer") == pytest.approx(
-        losses(train(tmp_path / "alone", *tokenizer)), rel=1e-2
-    )
 
 
 def test_guidance_ramps_from_nothing_toward_its_weight(runs, monkeypatch):
@@ -113,8 +76,8 @@ def test_cached_and_fresh_text_train_alike(runs, tmp_path):
     assert losses(fresh) == pytest.approx(losses(runs.by_text()), rel=1e-4)
 
 
-def test_encode_fills_the_caches_that_training_reads(cli, runs):
-    runs.by_text()
+def test_encode_fills_the_caches_that_training_reads(cli, runs, tmp_path):
+    train(tmp_path, *runs.text_arguments(), "train.samples=8")
     encoders = ["--tokenizer", runs.tokenizer(), "--text-encoder", runs.bert(), "--text-length", 6]
     report = json.loads(
         cli("data", "encode", "digits", "data.captions=a {class}", *encoders, "--json").ok().out
@@ -166,7 +129,7 @@ def test_a_missing_or_mismatched_tokenizer_is_explained(cli, runs, tmp_path):
     attempt("model.tokenizer=null").refused("'model.tokenizer' is not set", "posthoc train tokenizer")
     attempt(f"model.tokenizer={tmp_path / 'nowhere'}").refused("model.tokenizer", "does not exist")
     attempt("data.channels=3").refused("tokenizer does not match", "data.channels=1")
-    other = train(tmp_path / "other", *TOKENIZER, "train.seed=1", "train.samples=8")
+    other = runs.trained(*TOKENIZER, "train.seed=1", "train.samples=8")
     attempt(f"model.tokenizer={other}", f"networks.transformer.weights={runs.by_class()}").refused(
         "does not match"
     )

@@ -5,18 +5,13 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from tiny import assert_same, checkpoint
-from token_runs import SWEEP, digits, shared_runs, train
+from tiny import assert_same, checkpoint, train
+from token_runs import SWEEP, digits
 
 import posthoc
 from posthoc.launch import Launch
 from posthoc.nets.uvit import Adapter, UViT, UViTConfig
 from posthoc.seeding import Noise
-
-
-@pytest.fixture
-def runs(tmp_path_factory):
-    return shared_runs(tmp_path_factory)
 
 
 def contents(folder):

@@ -3,7 +3,6 @@
 import pytest
 from gan_runs import GAN
 from tiny import DIGITS
-from token_runs import shared_runs
 
 ARGUMENTS = {
     "transformer": lambda runs: runs.class_arguments(),
@@ -17,7 +16,7 @@ ARGUMENTS = {
 
 
 @pytest.mark.parametrize("network", ARGUMENTS)
-def test_a_target_that_would_be_ignored_is_refused(cli, tmp_path_factory, network):
-    arguments = ARGUMENTS[network](shared_runs(tmp_path_factory))
+def test_a_target_that_would_be_ignored_is_refused(cli, runs, network):
+    arguments = ARGUMENTS[network](runs)
     outcome = cli("train", *arguments, f"networks.{network}.target=torch.nn.PReLU", "--check")
     outcome.refused(f"networks.{network}.target would not be used")

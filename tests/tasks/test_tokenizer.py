@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from token_runs import TOKENIZER, digits, train
+from tiny import train
+from token_runs import TOKENIZER, digits
 
 import posthoc
 from posthoc import media
@@ -40,8 +41,8 @@ def test_revival_brings_dead_codes_into_use(tmp_path):
     assert use(32) > 1.5 * use(0)
 
 
-def test_tokens_are_the_nearest_codes(tmp_path):
-    network = posthoc.load(train(tmp_path / "run", *TOKENIZER, "loss.revive_after=8")).task.autoencoder
+def test_tokens_are_the_nearest_codes(runs):
+    network = posthoc.load(runs.trained(*TOKENIZER, "loss.revive_after=8")).task.autoencoder
     latents = network.vq.encode(digits(20) / 127.5 - 1).latents
     assert torch.equal(network.encode(digits(20)).flatten(), network.vq.quantize(latents)[2][2])
 

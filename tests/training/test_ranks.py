@@ -1,4 +1,4 @@
-"""Real processes over gloo. Several trainings share one launch, since starting one takes seconds."""
+"""Real processes over gloo. The trainings share one launch, since some import much."""
 
 import json
 import os
@@ -7,13 +7,13 @@ import sys
 
 import pytest
 from gan_runs import ADVERSARIAL_TOKENIZER, video_gan
-from ranks import finish, free_port, run_ranks, start_ranks
+from ranks import free_port, run_ranks, try_ranks
 from safetensors.torch import load_file
-from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat, toy
+from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat, toy, train
+from token_runs import TOKENIZER
 from torch.distributed.fsdp import FSDPModule
 
 import posthoc
-from posthoc.launch import Launch
 from posthoc.training.folder import RunFolder
 
 TWENTY_STEPS = [*DIGITS, "train.samples=160", "snapshot.every=80", "snapshot.dtype=float32", "data.flip=true"]
@@ -37,10 +37,6 @@ distributed.stop()
 """
 
 
-def train(out, recipe, *overrides):
-    Launch.read(str(recipe), overrides).train(out)
-
-
 def train_on_ranks(count, folder, jobs):
     run_ranks(count, "-c", SCRIPT, json.dumps([(folder / name, job) for name, job in jobs], default=str))
 
@@ -50,7 +46,7 @@ def final(run, prefix="denoiser"):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def trained(runs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
 
     def toy_in(name, *task, **params):
@@ -66,6 +62,10 @@ def runs(tmp_path_factory):
     video = [*video_gan(folder), "snapshot.dtype=float32"]
     train(folder / "video one", *video)
     train(folder / "tokenizer one", *ADVERSARIAL_TOKENIZER)
+    masked = [*runs.class_arguments(), "model.dropout=0"]
+    reviving = [*TOKENIZER, "loss.revive_after=16"]
+    train(folder / "masked one", *masked)
+    train(folder / "reviving one", *reviving)
     student = [*STUDENT, f"model.teacher={folder / 'one'}", "model.calls=2", "snapshot.dtype=float32"]
     student += ["checkpoint.keep=9", "loss.pairs=150"]
     jobs = [
@@ -76,6 +76,9 @@ def runs(tmp_path_factory):
         ),
         ("video ddp resumed", [*video, "train.micro_batch=3", "train.samples=32"]),
         ("video ddp resumed", [*video, "train.micro_batch=3"]),
+        ("masked ddp", [*masked, "train.micro_batch=3"]),
+        ("masked fsdp", [*masked, FSDP, "preview.every=48"]),
+        ("reviving ddp", [*reviving, "train.micro_batch=3"]),
         ("tokenizer ddp", ADVERSARIAL_TOKENIZER),
         ("ddp", [*TWENTY_STEPS, "train.micro_batch=3"]),
         ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3", HALF]),
@@ -124,54 +127,68 @@ def assert_agrees_with_one_rank(run, one):
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "ddp to one", "fsdp to one", "one to fsdp"])
-def test_every_layout_agrees_with_one_rank(runs, layout):
-    assert_agrees_with_one_rank(runs / layout, runs / "one")
+def test_every_layout_agrees_with_one_rank(trained, layout):
+    assert_agrees_with_one_rank(trained / layout, trained / "one")
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_muon_agrees_with_one_rank(runs, layout):
-    assert_agrees_with_one_rank(runs / f"muon {layout}", runs / "muon one")
+def test_muon_agrees_with_one_rank(trained, layout):
+    assert_agrees_with_one_rank(trained / f"muon {layout}", trained / "muon one")
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_a_student_agrees_with_one_rank(runs, layout):
-    assert_agrees_with_one_rank(runs / f"student {layout}", runs / "student one")
+def test_a_student_agrees_with_one_rank(trained, layout):
+    assert_agrees_with_one_rank(trained / f"student {layout}", trained / "student one")
 
 
-def test_a_dit_that_is_sharded_compiled_and_recomputed_agrees_with_one_rank(runs):
-    assert_agrees_with_one_rank(runs / "dit fsdp", runs / "dit one")
+def test_a_masked_model_and_a_reviving_tokenizer_agree_with_one_rank(trained):
+    def losses(name):
+        return [row["loss"] for row in RunFolder(trained / name).read_metrics()]
+
+    start, end, ours = (
+        flat(checkpoint(trained / name, index), "networks/transformer")
+        for name, index in (("masked one", 0), ("masked one", -1), ("masked ddp", -1))
+    )
+    assert (ours - end).norm() < 1e-3 * (end - start).norm()
+    for layout in ("ddp", "fsdp"):
+        assert losses(f"masked {layout}") == pytest.approx(losses("masked one"), rel=1e-4)
+    assert losses("reviving ddp") == pytest.approx(losses("reviving one"), rel=1e-2)
 
 
-def test_weights_gathered_in_bf16_learn_alike(runs):
-    ours, theirs = (RunFolder(runs / name).read_metrics()[:6] for name in ("gathered in bf16", "one"))
+def test_a_dit_that_is_sharded_compiled_and_recomputed_agrees_with_one_rank(trained):
+    assert_agrees_with_one_rank(trained / "dit fsdp", trained / "dit one")
+
+
+def test_weights_gathered_in_bf16_learn_alike(trained):
+    ours, theirs = (RunFolder(trained / name).read_metrics()[:6] for name in ("gathered in bf16", "one"))
     assert [row["loss"] for row in ours] == pytest.approx([row["loss"] for row in theirs], rel=0.01)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "video ddp"])
-def test_resuming_on_the_same_layout_changes_no_bit(runs, layout):
-    ours, theirs = (RunFolder(runs / name).snapshot_files()[-3:] for name in (layout, f"{layout} resumed"))
+def test_resuming_on_the_same_layout_changes_no_bit(trained, layout):
+    ours, theirs = (RunFolder(trained / name).snapshot_files()[-3:] for name in (layout, f"{layout} resumed"))
     for left, right in zip(ours, theirs, strict=True):
         assert_same(load_file(left), load_file(right))
 
 
-def test_fsdp_compiles_more_blocks_than_the_compilers_limit(runs):
-    assert RunFolder(runs / "twelve blocks").read_metrics()[-1]["samples"] == 8
+def test_fsdp_compiles_more_blocks_than_the_compilers_limit(trained):
+    assert RunFolder(trained / "twelve blocks").read_metrics()[-1]["samples"] == 8
 
 
-def test_fsdp_stores_a_shard_for_each_rank_and_no_pickle(runs):
-    names = sorted(path.suffix for path in RunFolder(runs / "fsdp").checkpoint_folders()[-1].iterdir())
+def test_fsdp_stores_a_shard_for_each_rank_and_no_pickle(trained):
+    names = sorted(path.suffix for path in RunFolder(trained / "fsdp").checkpoint_folders()[-1].iterdir())
     assert names == [".json", ".safetensors", ".safetensors"]
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_several_phases_agree_with_one_rank(runs, layout):
-    ours, theirs = (flat(final(runs / name, "maker")) for name in (f"duel {layout}", "duel one"))
+def test_several_phases_agree_with_one_rank(trained, layout):
+    ours, theirs = (flat(final(trained / name, "maker")) for name in (f"duel {layout}", "duel one"))
     assert (ours - theirs).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize("name", ["video ddp", "video fsdp", "tokenizer ddp"])
-def test_adversarial_training_agrees_with_one_rank(runs, name):
-    paths = runs / name, runs / f"{name.split()[0]} one"
+def test_adversarial_training_agrees_with_one_rank(trained, name):
+    paths = trained / name, trained / f"{name.split()[0]} one"
     ours, theirs = (RunFolder(path).read_metrics() for path in paths)
     for left, right in zip(ours, theirs, strict=True):
         for key in (key for key in right if key.startswith(("loss", "grad_norm"))):
@@ -184,9 +201,9 @@ def test_adversarial_training_agrees_with_one_rank(runs, name):
 @pytest.mark.skipif(
     not FSDP_BEARS_UNUSED, reason="this torch cannot shard a parameter that a rank leaves unused"
 )
-def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(runs):
+def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(trained):
     for layout in ("ddp", "fsdp"):
-        assert [row["skipped_steps"] for row in RunFolder(runs / f"odd {layout}").read_metrics()] == [
+        assert [row["skipped_steps"] for row in RunFolder(trained / f"odd {layout}").read_metrics()] == [
             0,
             0,
             1,
@@ -194,11 +211,11 @@ def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(runs):
             1,
             1,
         ]
-    ddp, fsdp = (flat(final(runs / name, "net")) for name in ("odd ddp", "odd fsdp"))
+    ddp, fsdp = (flat(final(trained / name, "net")) for name in ("odd ddp", "odd fsdp"))
     assert (ddp - fsdp).abs().max() < 1e-3
 
 
-def test_two_nodes_under_torchrun(runs, tmp_path):
+def test_two_nodes_under_torchrun(trained, tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "posthoc", "train", *TWENTY_STEPS, "--out", tmp_path]
@@ -206,18 +223,19 @@ def test_two_nodes_under_torchrun(runs, tmp_path):
         subprocess.Popen([*launch, f"--node-rank={node}", *command], stderr=subprocess.PIPE, text=True)
         for node in range(2)
     ]
-    finish(nodes)
-    assert [node.returncode for node in nodes] == [0, 0]
+    try:
+        errors = [node.communicate(timeout=300)[1] for node in nodes]
+    finally:
+        for node in nodes:
+            node.kill()
+    assert [node.returncode for node in nodes] == [0, 0], errors
     assert json.loads((tmp_path / "environment.json").read_text())["processes"] == 2
-    assert_agrees_with_one_rank(tmp_path, runs / "one")
+    assert_agrees_with_one_rank(tmp_path, trained / "one")
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_a_signal_to_one_rank_ends_all(tmp_path, monkeypatch, name):
     monkeypatch.setitem(os.environ, "TOY_SIGNAL", f"{name}@16")
-    processes = start_ranks(2, "-m", "posthoc", "train", *toy(tmp_path), "--out", tmp_path / "run")
-    outputs = finish(processes)
-    assert [process.returncode for process in processes] == ([143, 143] if name == "SIGTERM" else [1, -9]), (
-        outputs
-    )
+    statuses, outputs = try_ranks(2, "-m", "posthoc", "train", *toy(tmp_path), "--out", tmp_path / "run")
+    assert statuses == ([143, 143] if name == "SIGTERM" else [1, -9]), outputs
     assert int(RunFolder(tmp_path / "run").checkpoint_folders()[-1].name) == (24 if name == "SIGTERM" else 16)

@@ -2,8 +2,6 @@ import json
 import resource
 import shutil
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import numpy as np
 import pytest
 import soak
 from PIL import Image
+from ranks import run_python
 from safetensors.torch import load_file
 from tiny import DIGITS, assert_same, checkpoint, flat, toy
 
@@ -72,9 +71,7 @@ def test_a_signal_saves_and_exits(cli, tmp_path, monkeypatch, name):
 
 
 def test_random_kills_lose_nothing():
-    done = subprocess.run([sys.executable, soak.__file__, "--kills", "4"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "\n0 of " in done.stdout
+    assert "\n0 of " in run_python(soak.__file__, "--kills", 4)
 
 
 @pytest.mark.parametrize("victim", ["state.safetensors", "checkpoint.json"])
@@ -133,8 +130,8 @@ def test_a_full_disk_leaves_the_previous_checkpoint_whole(cli, tmp_path):
         ("ema.stds=[0.02]", "ema.stds"),
     ],
 )
-def test_another_model_or_data_set_is_refused(cli, tmp_path, change, named):
-    cli("train", *DIGITS, ONE_STEP, "--out", tmp_path).ok()
+def test_another_model_or_data_set_is_refused(cli, runs, tmp_path, change, named):
+    runs.copy(tmp_path, *DIGITS, ONE_STEP)
     before = (tmp_path / "config.yaml").read_text()
     cli("train", *DIGITS, change, "--out", tmp_path).refused(named)
     assert (tmp_path / "config.yaml").read_text() == before
@@ -183,8 +180,8 @@ def test_a_second_writer_and_a_foreign_folder_are_refused(cli, tmp_path):
     cli("train", *DIGITS, "--out", tmp_path).refused("something other than a run")
 
 
-def test_a_run_of_a_later_release_is_refused(cli, tmp_path):
-    cli("train", *DIGITS, ONE_STEP, "--out", tmp_path).ok()
+def test_a_run_of_a_later_release_is_refused(cli, runs, tmp_path):
+    runs.copy(tmp_path, *DIGITS, ONE_STEP)
     record = Path(tmp_path / "run.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 99}))
     cli("train", *DIGITS, "--out", tmp_path).refused("Upgrade posthoc")

@@ -84,11 +84,10 @@ def test_fp16_halves_its_loss_scale_on_overflow(cli, tmp_path):
         ("train.activation_checkpointing=true", 1e-6),
     ],
 )
-def test_other_ways_to_compute_give_the_same_gradients(cli, tmp_path, option, tolerance):
+def test_other_ways_to_compute_give_the_same_gradients(cli, runs, tmp_path, option, tolerance):
     arguments = [*DIGITS, "train.samples=24", "model.dropout=0.1", "model.head_channels=8"]
-    cli("train", *arguments, "--out", tmp_path / "plain").ok()
     cli("train", *arguments, option, "--out", tmp_path / "other").ok()
-    plain, other = (RunFolder(tmp_path / name).read_metrics() for name in ("plain", "other"))
+    plain, other = (RunFolder(run).read_metrics() for run in (runs.trained(*arguments), tmp_path / "other"))
     assert [row["grad_norm"] for row in other] == pytest.approx(
         [row["grad_norm"] for row in plain], rel=tolerance
     )
