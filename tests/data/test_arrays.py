@@ -1,5 +1,7 @@
 import gzip
+import hashlib
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from datafiles import everything, opened, speckled, write
 from sklearn.datasets import load_digits
 
 from posthoc import progress
-from posthoc.data.readers import arrays
+from posthoc.data.readers.arrays import FASHION, fashion_folder
 from posthoc.errors import PosthocError
 
 
@@ -22,30 +24,28 @@ def test_digits_are_scikit_learns():
     assert opened("digits", flip=True, holdout=0.1).reference.loading == "inline"
 
 
-@pytest.mark.skipif(not arrays._FASHION_DEBIAN.is_dir(), reason="dataset-fashion-mnist is not installed")
+@pytest.mark.skipif(not FASHION.installed.is_dir(), reason="dataset-fashion-mnist is not installed")
 def test_fashion_mnist_by_name_and_by_folder(capsys):
     with progress.shown():
-        named, given = opened("fashion-mnist", split="test"), opened(arrays._FASHION_DEBIAN, split="test")
+        named, given = opened("fashion-mnist", split="test"), opened(FASHION.installed, split="test")
     (note,) = capsys.readouterr().err.splitlines()
-    assert note.startswith(f"note: {arrays._FASHION_DEBIAN}: left out")
+    assert note.startswith(f"note: {FASHION.installed}: left out")
     assert named.fingerprint() == given.fingerprint()
     assert (len(named.reference), given.spec.classes[9], given.spec.height) == (10_000, "Ankle boot", 28)
 
 
-def test_a_download_is_kept_only_if_its_checksum_is_right(tmp_path, monkeypatch):
-    from posthoc.storage import remote
-
+def test_a_download_is_kept_only_if_its_checksum_is_right(hub, tmp_path, monkeypatch):
     values = {"train-images-idx3-ubyte.gz": speckled(2, 4, 4), "train-labels-idx1-ubyte.gz": np.uint8([0, 9])}
+    hub.plain = {f"/{name}": gzip.compress(idx(array)) for name, array in values.items()}
     monkeypatch.setenv("POSTHOC_CACHE", str(tmp_path))
-    monkeypatch.setattr(arrays, "_FASHION_DEBIAN", tmp_path / "absent")
-    monkeypatch.setattr(
-        remote, "download", lambda url, path: path.write_bytes(idx(values[url.rpartition("/")[2]]))
-    )
+    mirror = replace(FASHION, installed=tmp_path / "absent", url=hub.url)
     with pytest.raises(PosthocError, match=r"checksum.*Debian"):
-        opened("fashion-mnist")
+        fashion_folder(None, mirror)
     assert not list((tmp_path / "fashion-mnist").iterdir())
-    monkeypatch.setattr(arrays, "_FASHION_FILES", {name: arrays._checksum(v) for name, v in values.items()})
-    assert everything("fashion-mnist")["label"].tolist() == [0, 9]
+    checksums = {name: hashlib.sha256(array.tobytes()).hexdigest() for name, array in values.items()}
+    folder = fashion_folder(None, replace(mirror, checksums=checksums))
+    # The name stands for Debian's copy, where there is one.
+    assert everything(folder if FASHION.installed.is_dir() else "fashion-mnist")["label"].tolist() == [0, 9]
 
 
 def test_idx_folders(tmp_path):

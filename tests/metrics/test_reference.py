@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from datafiles import opened, speckled
 
 from posthoc import PosthocError, PosthocWarning
 from posthoc.data.config import DataConfig
@@ -21,14 +22,16 @@ def digits(tmp_path, monkeypatch):
     return open_data(DataConfig(path="digits")).reference
 
 
-def test_streamed_moments_equal_numpys(digits, monkeypatch):
-    monkeypatch.setattr(module, "_CHUNK", 500)
-    monkeypatch.setattr(module, "KEPT_FEATURES", 700)
-    reference = reference_of(digits, FeatureChoice().extractor(digits.spec))
-    values = (digits.load(range(len(digits)))["image"].flatten(1) / 255).double().numpy()
+def test_streamed_moments_equal_numpys(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "KEPT_FEATURES", 14_000)
+    images = speckled(20_500, 2, 2)  # They are taken 10,000 at a time.
+    np.save(tmp_path / "images.npy", images)
+    data = opened(tmp_path / "images.npy").reference
+    reference = reference_of(data, FeatureChoice().extractor(data.spec))
+    values = (torch.from_numpy(images).flatten(1) / 255).double().numpy()
     np.testing.assert_allclose(reference.moments.mean, values.mean(0), atol=1e-12)
     np.testing.assert_allclose(reference.moments.covariance, np.cov(values.T), atol=1e-12)
-    assert (reference.count, len(reference.features)) == (1797, 700)
+    assert (reference.count, len(reference.features)) == (20_500, 14_000)
 
 
 def test_statistics_are_cached_by_extractor_and_count_and_rebuilt_if_damaged(digits, tmp_path):

@@ -8,7 +8,8 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,20 +28,32 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 _IMAGE_KEYS = ("images", "image", "x", "x_train", "train_images", "data", "arr_0")
 _LABEL_KEYS = ("labels", "label", "y", "y_train", "train_labels", "target", "targets", "arr_1")
 
+
+@dataclass(frozen=True)
+class Published:
+    """Where a data set's files are found."""
+
+    installed: Path
+    url: str
+    checksums: Mapping[str, str]
+    """SHA-256 of the values in each file, which holds however a mirror has compressed them."""
+
+
 # Fashion-MNIST: Xiao, Rasul and Vollgraf 2017, Zalando SE, MIT licence.
 FASHION_CLASSES = (
     *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
-_FASHION_DEBIAN = Path("/usr/share/datasets/fashion-mnist")
-_FASHION_URL = "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion"
-# SHA-256 of the values in each file, which holds however a mirror has compressed them.
-_FASHION_FILES = {
-    "train-labels-idx1-ubyte.gz": "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
-    "train-images-idx3-ubyte.gz": "2e487a6c89124f78f2d7521542223cafe96f7123c3ca13d447772ac6ecbb3012",
-    "t10k-labels-idx1-ubyte.gz": "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
-    "t10k-images-idx3-ubyte.gz": "c867c93ff95360594e8ec3287995350b824dd110b11595c0e13d5423f621867a",
-}
+FASHION = Published(
+    Path("/usr/share/datasets/fashion-mnist"),
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
+    {
+        "train-labels-idx1-ubyte.gz": "657fbd221bfc9f4198cc14b5619cc33ec57c58dd0e47af4d99d6650759e869a7",
+        "train-images-idx3-ubyte.gz": "2e487a6c89124f78f2d7521542223cafe96f7123c3ca13d447772ac6ecbb3012",
+        "t10k-labels-idx1-ubyte.gz": "3d0e6c6ea990b53b6f8f500a41cac93881d981b315f84578b7d915342ade01e9",
+        "t10k-images-idx3-ubyte.gz": "c867c93ff95360594e8ec3287995350b824dd110b11595c0e13d5423f621867a",
+    },
+)
 
 
 def level_range(values: np.ndarray, name: object) -> tuple[int, int]:
@@ -106,20 +119,20 @@ def _checksum(values: np.ndarray) -> str:
     return hashlib.sha256(values.data).hexdigest()
 
 
-def fashion_folder(split: str | None) -> Path:
+def fashion_folder(split: str | None, source: Published = FASHION) -> Path:
     """Debian's package if it is installed, or else a checked download."""
-    names = [name for name in _FASHION_FILES if name.startswith("t10k" if split == "test" else "train")]
-    if all((_FASHION_DEBIAN / name).is_file() for name in names):
-        return _FASHION_DEBIAN
+    names = [name for name in source.checksums if name.startswith("t10k" if split == "test" else "train")]
+    if all((source.installed / name).is_file() for name in names):
+        return source.installed
     folder = cache_folder("fashion-mnist")
     for name in (name for name in names if not (folder / name).is_file()):
         from posthoc.storage.remote import download
 
         try:
             with atomic_path(folder / name) as partial:
-                download(f"{_FASHION_URL}/{name}", partial)
-                if _checksum(read_idx(partial)) != _FASHION_FILES[name]:
-                    raise PosthocError(f"{_FASHION_URL}/{name} does not match its checksum.")
+                download(f"{source.url}/{name}", partial)
+                if _checksum(read_idx(partial)) != source.checksums[name]:
+                    raise PosthocError(f"{source.url}/{name} does not match its checksum.")
         except PosthocError as error:
             raise PosthocError(
                 f"{error} For Fashion-MNIST without a download, install Debian's dataset-fashion-mnist, "
@@ -181,7 +194,7 @@ def list_idx(files: Sequence[Path], split: str | None) -> Listing:
     beside = _idx_labels(path)
     labels = read_idx(beside[0]) if beside else None
     # MNIST's files have the same names, so the labels themselves tell the two apart.
-    is_fashion = labels is not None and _checksum(labels) in _FASHION_FILES.values()
+    is_fashion = labels is not None and _checksum(labels) in FASHION.checksums.values()
     listing = list_array(path, read_idx(path), labels, FASHION_CLASSES if is_fashion else ())
     listing.account.used.update(map(str, [path, *beside[:1]]))
     for other in (file for name, file in by_split.items() if name != chosen[0]):
