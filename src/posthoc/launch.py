@@ -220,6 +220,11 @@ class Launch:
     def _new_model(self, data: Data) -> Model:
         seed_globals(derive_seed(self.config.train.seed, "weights"), torch.device("cpu"))
         model = build_model(self.config.blueprint(data.spec), self.importer, open_base)
+        if data.spec.source and not model.task.source_shape:
+            raise PosthocError(
+                "the data pairs each picture with a source, which this task would ignore. "
+                "Leave out data.source, or train super-resolution."
+            )
         load_initial_weights(model.task.networks, self.config, open_base)
         return model
 
@@ -244,7 +249,7 @@ class Launch:
         preview = self.config.preview
         scores = Scores(model, data, self.config.score, self.config.sweep, self.importer, self._open_at)
         every = preview.interval(self.config.train, _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS)
-        return [scores, Previews(model.task, model.settings, every, preview.count)]
+        return [scores, Previews(model, every, preview.count, scores.scorer.condition)]
 
     def _open_at(self, run: Path, at: int) -> Model:
         return load(run, at=at, device=self.config.train.device)
@@ -326,7 +331,8 @@ def _describe(model: Model, data: Data) -> str:
     )
     items = sum(map(len, data.train.values()))
     classes = f" in {len(spec.classes)} classes" if spec.classes else ""
+    sources = f" from {spec.source[2]}x{spec.source[1]}" if spec.source else ""
     return (
         f"{format_count(trained)} trained parameters, "
-        f"{items:,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}{classes}"
+        f"{items:,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}{sources}{classes}"
     )

@@ -20,15 +20,21 @@ _NEEDED = ("nnet_ema.pth", "adapter.pth", "config.json", "diffusion_pytorch_mode
 @click.option("--text-length", type=click.IntRange(min=2), help="For MUSE: tokens of text. [default: 77]")
 @click.option("--heads", type=click.IntRange(min=1), help="For MUSE at other widths than 768 and 1152.")
 @click.option("--base", metavar="MODEL", help="For an adapter: the model that it was trained on.")
-def command(source: str, out: Path, **given: Any) -> None:
-    """Make a model folder from a VQGAN, MUSE or StyleDrop checkpoint.
+@click.option("--then", multiple=True, metavar="MODEL", help="A later stage, such as an enlarger.")
+def command(source: str, out: Path, then: tuple[str, ...], **given: Any) -> None:
+    """Make a model folder from a VQGAN, MUSE or StyleDrop checkpoint, or from a chain of models.
 
     SOURCE is a diffusers VQModel, a taming-style VQGAN checkpoint, a MUSE-Pytorch checkpoint folder (or
-    its nnet.pth), or StyleDrop-PyTorch's adapter.pth.
+    its nnet.pth), or StyleDrop-PyTorch's adapter.pth. With --then it is any model or run.
     """
-    from posthoc.models.open import open_source, source_of
+    from posthoc.models.open import load, open_source, source_of
     from posthoc.models.source import Companions
+    from posthoc.storage.replacing import check_apart
 
-    model = open_source(source_of(source, Companions(**given), only=_NEEDED))
+    if then:
+        check_apart(out, [source, *then])
+        model = load(source, base=given["base"], then=then, device="cpu")
+    else:
+        model = open_source(source_of(source, Companions(**given), only=_NEEDED))
     model.save(out)
-    say(f"Wrote a {model.blueprint['task']} model to {out}")
+    say(f"Wrote a {'chained' if model.then else model.blueprint['task']} model to {out}")

@@ -17,7 +17,10 @@ _FEATURES = (
 
 @click.command("eval")
 @click.argument("name", metavar="IMAGES|MODEL")
-@click.option("--ref", required=True, metavar="IMAGES|STATS", help="Real images, or statistics (.npz, .pkl).")
+@click.option(
+    "--ref", required=True, metavar="IMAGES|STATS", help="Real images, a run's, or statistics (.npz, .pkl)."
+)
+@click.option("--sources", metavar="FOLDER", help="The pictures that go with --ref. Default: those, shrunk.")
 @click.option("--features", default="auto", metavar="NAME", help=_FEATURES)
 @click.option(
     "--feature-size", type=click.IntRange(min=1), metavar="PX", help="The size that their network sees."
@@ -61,6 +64,7 @@ def _print(scores: dict[str, Any]) -> None:
         "frechet": scores["frechet_name"],
         "kid": "KID",
         "mmd": "conditional MMD" if scores["conditional"] else "MMD",
+        "fit": "fit to the source",
         "precision": "precision",
         "recall": "recall",
     }

@@ -24,6 +24,12 @@ _MODEL_OPTIONS = (
     click.option("--guide", metavar="MODEL", help="A weaker or unconditional model to guide by."),
     click.option("--guide-at", help="Autoguidance: guide by the same run at this earlier time."),
     click.option("--guide-std", help="The guide's EMA length."),
+    click.option(
+        "--then",
+        multiple=True,
+        metavar="MODEL",
+        help="A model, such as an enlarger, to pass the samples on to.",
+    ),
     click.option("--steps", type=int, help="The sampler's steps."),
     click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="Any other sampler setting."),
     click.option(
@@ -37,7 +43,7 @@ _MODEL_OPTIONS = (
 
 MODEL_CHOICES = (
     *("std", "at", "calls", "guidance", "guide", "guide_at", "guide_std"),
-    *("steps", "changes", "precision", "device"),
+    *("then", "steps", "changes", "precision", "device"),
 )
 """The names under which a command gets those options."""
 
@@ -58,6 +64,7 @@ def open_chosen_model(
     guide: str | None,
     guide_at: str | None,
     guide_std: str | None,
+    then: tuple[str, ...],
     changes: tuple[str, ...],
     device: str,
     base: str | None = None,
@@ -75,7 +82,15 @@ def open_chosen_model(
     distributed.start(device)
     guiding: dict[str, Any] = {"guide": guide, "guide_at": guide_at, "guide_std": guide_std}
     model = load(
-        name, std=std, at=at, calls=calls, base=base, force_base=force_base, device=device, **guiding
+        name,
+        std=std,
+        at=at,
+        calls=calls,
+        base=base,
+        force_base=force_base,
+        then=then,
+        device=device,
+        **guiding,
     )
     model = model.with_settings(**given)
     if (

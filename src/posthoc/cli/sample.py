@@ -38,7 +38,7 @@ _FPS = 25
 @click.option(
     "--image",
     type=click.Path(path_type=Path),
-    help="An image to start from, or a folder whose images the seeds take in turn.",
+    help="An image to start from or to draw from, or a folder whose images the seeds take in turn.",
 )
 @click.option(
     "--mask",
@@ -105,8 +105,12 @@ def command(
     if not model.task.spec.frames and (length, None if job.is_film else fps, kind) != (None, None, None):
         raise PosthocError(f"--frames, --fps and --format are for video models, and {name} makes images.")
     job.check_outputs((kind or "mp4") if model.task.spec.frames else "png", [image, mask, prompts])
-    if trained := model.task.spec.frames:
-        job.write_clips(trained if length is None else length, _FPS if fps is None else fps, kind or "mp4")
+    if model.task.spec.frames:
+        job.write_clips(
+            model.usual_frames(condition) if length is None else length,
+            _FPS if fps is None else fps,
+            kind or "mp4",
+        )
     else:
         job.write_images(_FPS if fps is None else fps)
     if out:
@@ -141,18 +145,22 @@ class _Job:
         part = slice(places.start, places.stop)
         return self.seeds[part], {key: value[part] for key, value in self.condition.items()}
 
-    def _file(self, seed: int, suffix: str) -> Path:
+    def _file(self, seed: int, ending: str = "") -> Path:
         assert self.out
-        return self.out / f"{seed:06d}.{suffix}"
+        return self.out / f"{seed:06d}{ending}"
 
     def check_outputs(self, suffix: str, inputs: Sequence[Path | None]) -> None:
         """Before anything is drawn: earlier samples may be replaced, and nothing else."""
         from posthoc import distributed, progress
         from posthoc.media.images import is_marked
         from posthoc.storage.replacing import check_output
+        from posthoc.tasks.pictures import WritesFiles
+
+        task = self.model.last.task
+        endings = task.file_endings if isinstance(task, WritesFiles) else [f".{suffix}"]
 
         def check() -> None:
-            files = {self._file(seed, suffix): "--out" for seed in self.numbers} if self.out else {}
+            files = {self._file(seed, end): "--out" for seed in self.numbers if self.out for end in endings}
             if self.grid in files:
                 raise PosthocError(f"{self.grid} is also the file of a sample. Choose another --grid.")
             files |= {self.grid: "--grid"} if self.grid else {}
@@ -173,17 +181,23 @@ class _Job:
         import torch
 
         from posthoc import distributed, media, progress
+        from posthoc.tasks.pictures import WritesFiles
 
-        kept = []
+        task, kept = self.model.last.task, []
+
+        def write(sample: "Tensor", source: "Tensor | None", number: int) -> None:
+            if isinstance(task, WritesFiles):
+                task.write_files(sample, source, self._file(number))
+            else:
+                media.save_image(sample, self._file(number, ".png"))
 
         def write_share() -> None:
             share = distributed.share_of(len(self.seeds))
             numbers = iter(self.numbers[share.start : share.stop])
             with progress.bar("Sampling", len(self.seeds)) as bar:
-                for seeds, samples in self.model.batches(*self._part(share), self.batch):
-                    if self.out:
-                        for sample in samples:
-                            media.save_image(sample, self._file(next(numbers), "png"))
+                for seeds, sources, samples in self.model.sourced_batches(*self._part(share), self.batch):
+                    for place, sample in enumerate(samples if self.out else ()):
+                        write(sample, None if sources is None else sources[place], next(numbers))
                     if self.grid:
                         kept.append(samples)
                     bar.advance(len(seeds) * distributed.world_size())
@@ -222,5 +236,5 @@ class _Job:
             share = distributed.share_of(len(self.seeds))
             for place in progress.each(share, "Sampling", len(share)):
                 media.save_video_grid(
-                    segments(range(place, place + 1)), self._file(self.seeds[place], kind), fps
+                    segments(range(place, place + 1)), self._file(self.seeds[place], f".{kind}"), fps
                 )

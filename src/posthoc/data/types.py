@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from torch import Tensor
 
-from posthoc.schema import Section
+from posthoc.schema import Extended
 from posthoc.seeding import Noise
 
 Batch = dict[str, Any]
@@ -16,6 +16,7 @@ Batch = dict[str, Any]
 
 - `image`: uint8 (N, C, H, W), or (N, C, T, H, W) for clips
 - `latent`: float32 (N, 2C, H, W), means then standard deviations, in place of `image`
+- `source`: uint8 (N, C, h, w) or (N, C, T, h, w), the picture that each `image` is to be made from
 - `label`: int64 (N,), or float32 (N, label_dim) where the labels are vectors
 - `caption`: list of str
 - `position`: int64 (N,), each sample's place in the stream
@@ -36,8 +37,10 @@ class Problem:
     usable: bool = False
 
 
-class DataSpec(Section):
+class DataSpec(Extended):
     """The shape of the data: all that a network needs to know. It is stored with a model."""
+
+    added: ClassVar[tuple[str, ...]] = ("source",)
 
     channels: int
     height: int
@@ -48,6 +51,8 @@ class DataSpec(Section):
     label_dim: int = 0
     """The length of vector labels; 0 for classes or no labels."""
     captioned: bool = False
+    source: tuple[int, int, int] | None = None
+    """The channels, height and width of each item's `source`, if it has one."""
 
     @property
     def label_width(self) -> int:

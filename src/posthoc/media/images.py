@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from PIL import ExifTags, Image
 from torch import Tensor
 
@@ -44,6 +45,21 @@ def check_layout(pixels: Tensor, layout: str) -> None:
             f"expected a tensor of shape ({', '.join(layout)}) with 1, 3 or 4 channels, "
             f"but got {tuple(pixels.shape)}."
         )
+
+
+def shown_like(pictures: Tensor, others: Tensor) -> Tensor:
+    """Images or clips in the channels and size of `others`, to be shown beside them. Pixels stay blocks."""
+    channels, (height, width) = others.shape[1], others.shape[-2:]
+    if pictures.shape[1] != channels:
+        colours = pictures[:, :3] if channels > 1 else pictures[:, :3].float().mean(1, keepdim=True).byte()
+        opaque = torch.full_like(colours[:, :1], 255)
+        pictures = torch.cat([colours.expand(-1, min(channels, 3), *colours.shape[2:]), opaque], 1)[
+            :, :channels
+        ]
+    zoom = min(height / pictures.shape[-2], width / pictures.shape[-1])
+    size = [max(1, round(edge * zoom)) for edge in pictures.shape[-2:]]
+    zoomed = F.interpolate(pictures.float(), (*pictures.shape[2:-2], *size), mode="nearest-exact").byte()
+    return F.pad(zoomed, (0, width - size[1], 0, height - size[0]))
 
 
 def tile(items: Tensor, rows: int | None, padding: int) -> Tensor:

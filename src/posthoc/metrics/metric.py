@@ -14,6 +14,16 @@ from posthoc.metrics.statistics import Reference
 
 
 @dataclass(frozen=True, eq=False)
+class Answers:
+    """Samples beside the real pictures of their sources, row by row, in one kind of features."""
+
+    ours: Tensor
+    real: Tensor
+    spread: float
+    """The total variance of real pictures in these features."""
+
+
+@dataclass(frozen=True, eq=False)
 class Samples:
     """One row for each sample, on the CPU."""
 
@@ -21,6 +31,8 @@ class Samples:
     """(N, d) features, or (N,) losses."""
     condition: Tensor | None = None
     """What `condition_of` gives for the samples' batch."""
+    answers: tuple[Answers, ...] = ()
+    """For a model that draws from sources. A slice of the samples has none."""
 
     def __len__(self) -> int:
         return len(self.features)

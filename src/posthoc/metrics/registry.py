@@ -2,12 +2,13 @@
 
 from posthoc.errors import PosthocError, suggestion
 from posthoc.metrics.agreement import Agreement
+from posthoc.metrics.fit import Fit
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.mmd import Mmd
 from posthoc.metrics.standard import Copies, Frechet, Kid, Loss
 
 METRICS: dict[str, Metric] = {
-    metric.name: metric for metric in (Mmd(), Frechet(), Kid(), Loss(), Agreement(), Copies())
+    metric.name: metric for metric in (Mmd(), Frechet(), Kid(), Fit(), Loss(), Agreement(), Copies())
 }
 
 

@@ -47,6 +47,7 @@ def _is_file(out: Path) -> bool:
 def _own_usage(model: Model, out: Path) -> str:
     if not _is_file(out):
         prompt = ', prompt="a photo"' if model.task.takes_prompts else ""
+        prompt += ', image="picture.png"' if model.task.source_shape else ""
         return (
             f"import posthoc\n\nmodel = posthoc.load({out.name!r})\nimages = model.sample(range(4){prompt})"
         )
@@ -88,6 +89,9 @@ def export(
     An earlier export there is replaced, unless it is the model's `source` or its base.
     """
     chosen, task, place = FORMS[form], model.task, out.resolve()
+    keeps_settings = chosen.write_folder is _write_model and not _is_file(out)
+    if model.then and not keeps_settings:
+        raise PosthocError("only a folder from --to safetensors holds a chain. Export each stage alone.")
     usage = chosen.usage(model, place)
     if model.guide and not task.takes_guide:
         raise PosthocError("this kind of model cannot be guided by another.")
@@ -100,7 +104,6 @@ def export(
     )
 
     # A model folder keeps its settings, and so its weights as they are. The other forms have them applied.
-    keeps_settings = chosen.write_folder is _write_model and not _is_file(out)
     with task.scaled(model.settings) if isinstance(task, Scalable) and not keeps_settings else nullcontext():
         if not _is_file(out):
             if chosen.write_folder is None:

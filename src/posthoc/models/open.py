@@ -119,6 +119,7 @@ def load(
     guide_at: int | str | None = None,
     base: str | None = None,
     force_base: bool = False,
+    then: Name | Sequence[Name] = (),
     device: str = "auto",
 ) -> Model:
     """Open a model folder, a run, an EDM2 pickle or a diffusers pipeline, locally or from the Hub.
@@ -127,7 +128,8 @@ def load(
     that costs at most so many network calls. `std` (a length, or "plain") and `at` (samples) reconstruct
     any other point of it. `guide` is another model to guide by; `guide_std` and `guide_at` pick a point of
     that run or, without `guide`, of this one (autoguidance). `base` is the model that a style adapter goes
-    on; any but the one it was trained on needs `force_base`.
+    on; any but the one it was trained on needs `force_base`. `then` is a model, such as an enlarger,
+    that this one's samples go through, or several in turn.
     """
     place = distributed.choose_device(device)
     allow(remote_names([os.fspath(model), base]))
@@ -145,6 +147,8 @@ def load(
         )
     other_base = base if base != opened.blueprint["model"].get("base") else None
     placed(opened, place).task.use_base(open_base(other_base) if other_base else None, force_base)
+    for stage in [then] if isinstance(then, str | os.PathLike) else then:
+        opened = opened.followed_by(load(stage, device=device))
     if guide is None and guide_std is None and guide_at is None:
         return opened
     return replace(opened, guide=load(guide or model, std=guide_std, at=guide_at, device=device))

@@ -47,8 +47,8 @@ def check_run(name: str | os.PathLike[str], path: Path) -> None:
 
 def placed(model: Model, device: torch.device) -> Model:
     model.task.to(device)
-    if model.guide:
-        placed(model.guide, device)
+    for other in filter(None, (model.guide, model.then)):
+        placed(other, device)
     return model
 
 

@@ -3,9 +3,18 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, ClassVar, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from posthoc.errors import PosthocError, printable, suggestion
 from posthoc.schema.written import LATER, read_as
@@ -64,6 +73,21 @@ class Section(BaseModel):
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some values changed."""
         return self.parse({**self.model_dump(exclude_unset=True), **changes})
+
+
+class Extended(Section):
+    """A section that gained keys after a release. While they have their defaults they are not stored.
+
+    Fingerprints then stay as they were, and older readers can still open what does not use them.
+    """
+
+    added: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = type(self).model_fields
+        unused = {key for key in self.added if getattr(self, key) == fields[key].default}
+        return {key: value for key, value in dump(self).items() if key not in unused}
 
 
 def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -146,7 +146,7 @@ def _check_sizes(entrants: Sequence[Entrant]) -> None:
 
 def _condition_kind(model: Model) -> object:
     task = model.task
-    return "prompts" if task.takes_prompts else (task.spec.classes, task.spec.label_dim)
+    return task.source_shape, "prompts" if task.takes_prompts else (task.spec.classes, task.spec.label_dim)
 
 
 def _scorers(entrants: Sequence[Entrant], source: str, batch: int | None) -> list[Scorer]:
@@ -156,7 +156,7 @@ def _scorers(entrants: Sequence[Entrant], source: str, batch: int | None) -> lis
     for name, model in entrants:
         if (kind := _condition_kind(model)) not in first_of_kind:
             first_of_kind[kind] = scorer_for(model, source, batch)
-        scorers.append(Scorer(model, first_of_kind[kind].real, batch))
+        scorers.append(Scorer(model, first_of_kind[kind].data or first_of_kind[kind].real, batch))
         with _about(name):
             scorers[-1].condition([0])
     return scorers
@@ -183,7 +183,7 @@ def _prepare(panel: Panel, entrants: Sequence[Entrant]) -> list[str]:
 
 
 def _blind(judge: Judge) -> Judge:
-    return replace(judge, reference=replace(judge.reference, condition=None))
+    return replace(judge, reference=replace(judge.reference, condition=None), thumbnails=None)
 
 
 def _rows(entrants: Sequence[Entrant], outcomes: Sequence[Outcome], sign: int) -> list[dict[str, Any]]:

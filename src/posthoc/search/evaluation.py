@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from posthoc import distributed, progress
 from posthoc.config.scoring import find_features
 from posthoc.config.targets import Importer
 from posthoc.data.config import DataConfig
 from posthoc.data.sets.views import for_scoring
-from posthoc.data.sources import open_data
+from posthoc.data.sources import Data, open_data
 from posthoc.data.types import Dataset, DataSpec
 from posthoc.errors import PosthocError
 from posthoc.metrics import evaluation
@@ -19,7 +19,8 @@ from posthoc.metrics.features import FeatureChoice, spec_of
 from posthoc.metrics.metric import Samples
 from posthoc.metrics.reference import features_of, is_statistics, reference_of, shuffled, stored_reference
 from posthoc.metrics.statistics import check_statistics_path, save_statistics
-from posthoc.models.open import is_model, load
+from posthoc.models.open import is_model, load, open_run
+from posthoc.models.run import is_run
 from posthoc.search.colours import PUBLISHED_CLIPS, colours_of_files, colours_of_model
 from posthoc.search.scoring import Judge, Scorer
 from posthoc.tasks.model import Model
@@ -30,12 +31,21 @@ _IMAGES_AT_ONCE = 128
 Name = str | os.PathLike[str]
 
 
+@runtime_checkable
+class ReadsPairs(Protocol):
+    """A task whose real pairs are neither made by shrinking nor read from two folders."""
+
+    def reference_options(self) -> dict[str, Any]:
+        """The `data:` keys that read a folder as this model's data was read."""
+
+
 def evaluate(
     model: Model | Name,
     ref: Name,
     *,
     images: int | str | None = None,
     ref_images: int | str | None = None,
+    sources: Name | None = None,
     features: str | Callable[..., Any] = "auto",
     feature_size: int | None = None,
     feature_weights: str | None = None,
@@ -49,12 +59,15 @@ def evaluate(
     """Score a model, or a folder or zip of images, against `ref`: real images, or a file of their statistics.
 
     Returns what `posthoc eval --json` prints. A model draws `images` samples, 1,000 by default, on the seeds
-    from 0. The other arguments are that command's flags. Every rank makes the same call.
+    from 0. `ref` may also be a run, for its data. The other arguments are that command's flags. Every rank
+    makes the same call.
     """
     count, ref_count = _at_least_two(images, "images"), _at_least_two(ref_images, "ref-images")
     place, source = distributed.start(device), os.fspath(ref)
     if not isinstance(model, Model) and is_model(model):
         model = load(model, device=device)
+    if sources and not (isinstance(model, Model) and model.task.source_shape):
+        raise PosthocError("--sources is for a model that draws from a given picture.")
     if save_stats:
         check_statistics_path(
             Path(save_stats), [source, feature_weights, None if isinstance(model, Model) else model]
@@ -73,9 +86,9 @@ def evaluate(
         elif resolution or frames:
             raise PosthocError("--resolution and --frames are for images; a model has its own.")
         else:
-            scorer, judge = scorer_against(model, source, choice, ref_count, batch)
+            scorer, judge = scorer_against(model, source, choice, ref_count, batch, sources)
             seeds, classes = range(count or MODEL_IMAGES), ()
-            samples = scorer.samples(scorer.features(model, seeds, judge), seeds, judge.reference)
+            samples = scorer.samples(scorer.features(model, seeds, judge), seeds, judge)
             colours = colours_of_model(model, scorer, len(seeds), real_clips)
         scores = evaluation.evaluate(samples, judge.reference, judge.extractor, classes)
     if save_stats:
@@ -103,14 +116,45 @@ def open_images(name: str, resolution: Any, frames: int | None, labels: bool = F
 
 def sample_spec(model: Model) -> DataSpec:
     """Only a sample tells the size of the pictures that a model of latents or tokens makes."""
+    if model.last.task.source_shape and model.last.task.spec.kind == "pixels":
+        return model.last.task.spec.replace(frames=model.task.spec.frames)
     return spec_of(model.sample([0], prompt="" if model.task.takes_prompts else None).shape[1:])
 
 
-def scorer_for(model: Model, source: str, batch: int | None = None) -> Scorer:
-    """For real images, which are brought to the samples' size, or for a file of their statistics."""
+def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
+    """Without `sources`, the real pictures are shrunk."""
+    task, spec = model.task, sample_spec(model)
+    assert task.source_shape
+    values: dict[str, Any] = {
+        "resolution": (spec.height, spec.width),
+        "channels": spec.channels,
+        "frames": spec.frames,
+    }
+    if isinstance(task, ReadsPairs):
+        values = task.reference_options()
+    elif sources:
+        values["source"] = {"path": os.fspath(sources), "resolution": task.source_shape[1:]}
+    elif (factor := spec.height // task.source_shape[1]) > 1:
+        values["source"] = {"shrink": factor}
+    values |= {"path": ref, "labels": bool(task.spec.label_width), "memory": 0}
+    return open_data(DataConfig.parse(values), adjustable=False)
+
+
+def scorer_for(model: Model, source: str, batch: int | None = None, sources: Name | None = None) -> Scorer:
+    """For real images, which are brought to the samples' size, a run's data, or a file of statistics."""
     if is_statistics(source):
         return Scorer(model, None, batch)
     task, spec = model.task, sample_spec(model)
+    if is_run(Path(source)):
+        data = open_run(source, device="cpu").data()
+        ours, theirs = (
+            (one.kind, one.channels, one.frames, one.height, one.width) for one in (spec, data.spec)
+        )
+        if ours != theirs:
+            raise PosthocError(f"the data of {source} is not of the samples' size. Give --ref IMAGES.")
+        return Scorer(model, data, batch)
+    if task.source_shape:
+        return Scorer(model, _real_pairs(model, source, sources), batch)
     labels = bool(task.spec.label_width) and not task.takes_prompts
     return Scorer(model, open_images(source, (spec.height, spec.width), spec.frames, labels), batch)
 
@@ -121,9 +165,10 @@ def scorer_against(
     choice: FeatureChoice,
     ref_count: int | None = None,
     batch: int | None = None,
+    sources: Name | None = None,
     **how: Any,
 ) -> tuple[Scorer, Judge]:
-    scorer = scorer_for(model, source, batch)
+    scorer = scorer_for(model, source, batch, sources)
     return scorer, scorer.judge(choice, source if is_statistics(source) else None, ref_count, **how)
 
 

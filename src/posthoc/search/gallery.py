@@ -12,6 +12,7 @@ from torch import Tensor
 from posthoc.data.sets.views import for_scoring
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch
+from posthoc.media.images import shown_like
 from posthoc.metrics.reference import shuffled
 from posthoc.models.run import StoredRun
 from posthoc.search.scoring import Scorer
@@ -85,6 +86,8 @@ def gallery_of(trials: Trials, space: Space, verdict: Verdict) -> Gallery:
     if (real := real_images(scorer, config.pictures)) is not None:
         first = next(iter(sections))
         sections[first] = {"real images": real, **sections[first]}
+        if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
+            sections[first] = {"sources": shown_like(sources, real), **sections[first]}
     return Gallery(sections, asked)
 
 
@@ -118,6 +121,8 @@ def real_images(scorer: Scorer, count: int) -> Tensor | None:
     """Of the same class or caption as the sample in each place, where one is found."""
     if scorer.real is None or scorer.real.spec.kind != "pixels":
         return None
+    if "source" in scorer.condition([0]):
+        return scorer.paired.load(scorer.paired_items(range(count)))["image"]
     real, key = for_scoring(scorer.real), scorer.condition_key
     wanted = _conditions(scorer.condition(range(count)), key)
     order = shuffled(len(real))[: _REAL_ITEMS_SEARCHED if wanted else count]

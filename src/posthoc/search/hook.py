@@ -51,7 +51,8 @@ class Scores(Hook):
         self.best: dict[str, Any] = {}
         # The first metric ranks the points. Unless one is named it is `eval`'s, which needs no download.
         self.counts: dict[Metric, int] = {}
-        metric = find_metric("frechet" if sweep.metric == "auto" else sweep.metric, importer)
+        usual = "fit" if model.task.source_shape else "frechet"
+        metric = find_metric(usual if sweep.metric == "auto" else sweep.metric, importer)
         if config.images and metric.rows == "features":
             self.counts[metric] = max(config.images, 2)
         if config.held_out_images and data.held_out is not None and model.task.has_held_out_loss:

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from posthoc.config.scoring import find_features, find_metric, scoring_targets
@@ -52,6 +53,8 @@ class Panel:
     def metric(self) -> Metric:
         if self.own_metric or self.config.metric != "auto":
             return find_metric(self.own_metric or self.config.metric, self.importer)
+        if self.judge.thumbnails:
+            return metric_named("fit")
         # Inception features are asked for to get the customary FID, and moments alone allow nothing else.
         by_moments = self.judge.extractor.name == "inception" or self.judge.reference.features is None
         return metric_named("frechet" if by_moments else "mmd")
@@ -117,7 +120,7 @@ class Panel:
         if self.by_loss:
             return Outcome(self._signed(self.metric.estimate(Samples(rows), None)))
         reference = self.judge.reference
-        samples = self.scorer.samples(rows[:, : self.judge.width], seeds, reference)
+        samples = self.scorer.samples(rows[:, : self.judge.width], seeds, self.judge)
         figures = {guard.name: guard.estimate(samples, reference) for guard in self.guards}
         excesses = {}
         for guard in self.guards:
@@ -126,7 +129,7 @@ class Panel:
                 above = Estimate(figure.value - self.limits[guard.name], figure.influence)
                 excesses[guard.name] = above if guard.lower_is_better else -above
         if final and self.second:
-            others = self.scorer.samples(rows[:, self.judge.width :], seeds, self.second.reference)
+            others = self.scorer.samples(rows[:, self.judge.width :], seeds, self.second)
             figures[SECOND] = self.metric.estimate(others, self.second.reference)
         return Outcome(self._signed(self.metric.estimate(samples, reference)), excesses, figures)
 
@@ -140,8 +143,7 @@ class Panel:
 
     def stand_ins(self, count: int) -> Samples:
         """Rows with the shape and the conditions of so many samples."""
-        reference = self.judge.reference
-        return self.scorer.samples(reference.moments.mean.expand(count, -1), range(count), reference)
+        return self.scorer.samples(torch.zeros(count, self.judge.width), range(count), self.judge)
 
     def describe(self) -> dict[str, Any]:
         metric = self.metric

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from math import prod
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.evaluation import renumbered
 from posthoc.metrics.extractor import Extractor
 from posthoc.metrics.features import FeatureChoice
-from posthoc.metrics.metric import Metric, Samples
+from posthoc.metrics.fit import DRAWS, Thumbnails
+from posthoc.metrics.metric import Answers, Metric, Samples
 from posthoc.metrics.reference import Reference, reference_of, shuffled, stored_reference
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Task
@@ -31,23 +33,30 @@ from posthoc.tasks.model import Model
 SEARCH_SEEDS = 10**9
 """Choices are made on seeds from here on, which leaves 0, 1, 2, ... fresh for final scores and for users."""
 _CONDITIONS_AT_ONCE = 128
+_ITEMS_FOR_SPREAD = 64
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Judge:
     """A feature network, and the real images as it sees them."""
 
     extractor: Extractor
     reference: Reference
+    thumbnails: Thumbnails | None = None
+    """For samples that have sources. They follow the features in each row."""
 
     @property
     def width(self) -> int:
-        return len(self.reference.moments.mean)
+        return len(self.reference.moments.mean) + (prod(self.thumbnails.size) if self.thumbnails else 0)
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        features = self.extractor(pictures)
+        return torch.cat([features, self.thumbnails(pictures)], 1) if self.thumbnails else features
 
 
-def default_batch(task: Task) -> int:
+def default_batch(model: Model) -> int:
     """Small samples need large batches to keep a device busy, and large ones must fit its memory."""
-    spec = task.spec
+    task, spec = model.task, model.last.task.spec
     pixels = spec.height * spec.width * (spec.frames or 1)
     return max(4, min(256, (2**16 if task.device.type == "cpu" else 2**21) // pixels))
 
@@ -78,22 +87,55 @@ class Scorer:
     """For any models of `model`'s task. Every rank makes every call.
 
     Samples go by numbered seeds. Classes take turns; captions and vector labels come from the real items.
+    So do sources, from held-out items if there are any.
     """
 
     def __init__(self, model: Model, real: Dataset | Data | None, batch: int | None = None) -> None:
         """Given a run's whole `Data`, it can score held-out loss too."""
         self._model, self._task = model, model.task
-        self._data = real if isinstance(real, Data) else None
+        self.data = real if isinstance(real, Data) else None
         self.real = real.reference if isinstance(real, Data) else real
-        self._batch = batch or default_batch(model.task)
+        self._batch = batch or default_batch(model)
+        self._answers: dict[Judge, dict[int, Tensor]] = {}
         self._encoded_conditions = lru_cache(16)(self._encode_conditions)
 
     @cached_property
     def _order(self) -> list[int]:
         return shuffled(len(self.real or ()))
 
+    @cached_property
+    def paired(self) -> Dataset:
+        """The items whose sources the samples are made from."""
+        items = (self.data and self.data.held_out) or self.real
+        if items is None or items.spec.source != self._task.source_shape:
+            raise PosthocError(
+                "this model draws from a given picture, so it is scored on real pairs of the sizes that it "
+                "was trained on. Give its run as --ref, for the run's held-out pairs, or add --sources."
+            )
+        return for_scoring(items)
+
+    @cached_property
+    def _paired_order(self) -> list[int]:
+        return shuffled(len(self.paired))
+
+    def paired_items(self, seeds: Sequence[int]) -> list[int]:
+        """A search takes them from the far end, which leaves the final scores fresh items, if any."""
+        order = self._paired_order
+        places = [
+            seed // DRAWS if seed < SEARCH_SEEDS else ~((seed - SEARCH_SEEDS) // DRAWS) for seed in seeds
+        ]
+        return [order[place % len(order)] for place in places]
+
     def condition(self, seeds: Sequence[int]) -> Batch:
         task, real = self._task, self.real
+        if task.source_shape:
+            items = self.paired.load(self.paired_items(seeds))
+            wanted = {"source": True, "label": task.spec.label_width, "caption": task.takes_prompts}
+            if lacking := [key for key in wanted if wanted[key] and key not in items]:
+                raise PosthocError(
+                    f"this model needs a {lacking[0]} for each sample, and the pairs have none."
+                )
+            return {key: items[key] for key in wanted if wanted[key]}
         key = "caption" if task.takes_prompts else "label" if task.spec.label_dim else None
         if key is None:
             return task.condition(seeds)
@@ -135,8 +177,13 @@ class Scorer:
     def _fitted(self, extractor: Extractor, reference: Reference) -> Judge:
         """The real images' conditions count only if the samples have the same kind."""
         seeds = range(max(1, len(self._task.spec.classes)))
-        shared = self.samples(torch.empty(len(seeds), 0), seeds, reference).shares_condition_with(reference)
-        return Judge(extractor, reference if shared else replace(reference, condition=None))
+        if not self._labelled(torch.empty(len(seeds), 0), seeds, reference).shares_condition_with(reference):
+            reference = replace(reference, condition=None)
+        if source := self._task.source_shape:
+            return Judge(
+                extractor, reference, Thumbnails.of(self.paired.load([0])["image"].shape[1:], source)
+            )
+        return Judge(extractor, reference)
 
     def _draw(self, model: Model, seeds: Sequence[int]) -> Tensor:
         ((_, samples),) = model.batches(seeds, self.condition(seeds), len(seeds))
@@ -162,29 +209,54 @@ class Scorer:
         def work(part: Sequence[int]) -> Tensor:
             with suppress(*([NotFinite] if lenient else [])):
                 samples = self._draw(model, part)
-                return torch.cat([judge.extractor(samples) for judge in judges], 1)
+                return torch.cat([judge(samples) for judge in judges], 1)
             return torch.full((len(part), sum(judge.width for judge in judges)), torch.nan)
 
         return distributed.spread(seeds, work, self._batch, "samples")
 
-    def samples(self, features: Tensor, seeds: range, reference: Reference) -> Samples:
-        """The features of these seeds, with what each was asked to show."""
+    def _labelled(self, features: Tensor, seeds: range, reference: Reference) -> Samples:
         samples = Samples(features, self._encoded_conditions(seeds))
         return renumbered(samples, self._task.spec.classes, reference)
+
+    def samples(self, rows: Tensor, seeds: range, judge: Judge) -> Samples:
+        """The judge's rows of these seeds, with what each was asked to show."""
+        moments = judge.reference.moments
+        features, thumbnails = rows.tensor_split([len(moments.mean)], 1)
+        samples = self._labelled(features, seeds, judge.reference)
+        if judge.thumbnails is None:
+            return samples
+        real, real_thumbnails = self._real_rows(judge, seeds).tensor_split([len(moments.mean)], 1)
+        some = self._real_rows(judge, range(0, DRAWS * _ITEMS_FOR_SPREAD, DRAWS))[:, len(moments.mean) :]
+        answers = (
+            Answers(features, real, float(moments.covariance.trace())),
+            Answers(thumbnails, real_thumbnails, float(some.var(0).sum())),
+        )
+        return replace(samples, answers=answers)
+
+    def _real_rows(self, judge: Judge, seeds: range) -> Tensor:
+        """Of the real picture of each seed's source."""
+        known, items = self._answers.setdefault(judge, {}), self.paired_items(seeds)
+        if missing := sorted(set(items) - known.keys()):
+
+            def work(part: Sequence[int]) -> Tensor:
+                return judge(self.paired.load(part)["image"])
+
+            known |= zip(missing, distributed.spread(missing, work, self._batch, "real pairs"), strict=True)
+        return torch.stack([known[item] for item in items])
 
     def score(self, metric: Metric, model: Model, seeds: range, judge: Judge | None) -> Estimate:
         if metric.rows == "losses":
             return metric.estimate(Samples(self.losses(model, seeds)), None)
         assert judge
-        samples = self.samples(self.features(model, seeds, judge), seeds, judge.reference)
+        samples = self.samples(self.features(model, seeds, judge), seeds, judge)
         return metric.estimate(samples, judge.reference)
 
     @cached_property
     def held_out(self) -> Dataset | None:
         """As the loss reads it; None if there is none, or if the task has no such loss."""
-        if self._data is None or self._data.held_out is None or not self._task.has_held_out_loss:
+        if self.data is None or self.data.held_out is None or not self._task.has_held_out_loss:
             return None
-        items = self._task.prepare(self._data).held_out
+        items = self._task.prepare(self.data).held_out
         return None if items is None or self._losses(self._model, items, [0]) is None else items
 
     def _losses(self, model: Model, items: Dataset, draws: Sequence[int]) -> Tensor | None:

@@ -50,6 +50,8 @@ class Trials:
             guide,
             real and real.fingerprint(),
         ]
+        if self.panel.model.task.source_shape:
+            self._common.append(self.panel.scorer.paired.fingerprint())
 
     def model(self, candidate: Candidate) -> Model:
         """Valid until the next is asked for."""

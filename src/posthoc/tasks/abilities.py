@@ -19,6 +19,8 @@ class Steered:
     """The shape of the condition's `image`, if `sample` can start from one. `mask` marks what to redraw."""
     noise_shape: tuple[int, ...] | None = None
     """The shape of the condition's `start` noise, if `sample` denoises. An `image` then has a `strength`."""
+    source_shape: tuple[int, int, int] | None = None
+    """The shape of the condition's `source`, if `sample` needs a picture to make its own from."""
     noise: Callable[..., Noise]
 
     def picture_shape(self, settings: Any) -> tuple[int, int, int] | None:

@@ -66,6 +66,8 @@ class StudentFacts(Section):
 
 
 def _denoising(model: Model, name: str) -> Diffusion:
+    if model.then:
+        raise PosthocError(f"{name} is a chain of models. Distil each of its stages alone.")
     if not isinstance(model.task, Diffusion):
         raise PosthocError(f"{name} cannot be a teacher: that takes a model of the diffusion task.")
     return model.task

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +23,16 @@ from posthoc.storage.replacing import replacing
 from posthoc.storage.tensors import write_tensors
 from posthoc.storage.text import read_json
 from posthoc.tasks.base import Task
+from posthoc.tasks.chain import FollowsClips, LeadsClips, check_link, handed_on
 from posthoc.tasks.interpolation import interpolated
 from posthoc.tasks.labels import with_prompts
 from posthoc.tasks.pictures import Pictures, start_condition
 from posthoc.training.allocator import keep_freed_memory
 
-MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 2
-_GUIDE_FILES = ("guide/config.json", "guide/*.safetensors")
+MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
+_UNCHAINED_VERSION = 2
+_PARTS = tuple(f"{part}/{file}" for part in ("guide", "then") for file in ("config.json", "*.safetensors"))
+_THEN = "then."
 Label = int | str
 """A class's number or name. Text is a name if a class has that name, and else a number."""
 
@@ -58,10 +60,23 @@ class Model:
     guide: "Model | None" = None
     precision: Precision = "fp32"
     """What the networks, the guide's too, compute in while sampling. Weights and the sampler stay float32."""
+    then: "Model | None" = None
+    """The next stage of a chain. This model's samples are its sources, and its samples are the result."""
 
     def __post_init__(self) -> None:
         if self.precision not in DTYPES:
             raise PosthocError(f"there is no precision '{self.precision}'.{suggestion('', DTYPES)}")
+
+    @property
+    def last(self) -> "Model":
+        return self.then.last if self.then else self
+
+    def followed_by(self, stage: "Model") -> "Model":
+        """A chain that hands this model's samples on to `stage`, such as an enlarger."""
+        if self.then:
+            return replace(self, then=self.then.followed_by(stage))
+        check_link(self.task, self.settings, stage.task)
+        return replace(self, then=stage)
 
     def sample(
         self,
@@ -85,7 +100,8 @@ class Model:
         `image` is kept where `mask` is black. Each is a file or tensor, one for each seed, or a folder.
         A denoising model changes `image` by `strength`, above 0 and up to 1, can start from a given unit
         `noise`, and adds `interpolate` pictures on the way from each seed to the next.
-        Clips are as long as in training, or `frames` long.
+        A model that draws from a picture, such as an enlarger, takes that as `image`.
+        Clips are as long as in training or as the given ones, or `frames` long.
         """
         if len(seeds) == 0:
             raise PosthocError("there are no seeds to sample. Give some, as in range(16).")
@@ -100,15 +116,19 @@ class Model:
         )
         if own.get("interpolate") is not None:
             seeds, condition = interpolated(self.task, seeds, condition, own["interpolate"])
-        if frames is not None:
+        if frames is not None or (self.task.spec.frames and "source" in condition):
+            frames = self.usual_frames(condition) if frames is None else frames
             return torch.cat([*self.segments(seeds, frames, condition, batch, **settings)], 2)
         return torch.cat([images for _, images in self.batches(seeds, condition, batch, **settings)])
 
+    def usual_frames(self, condition: Batch) -> int:
+        return condition["source"].shape[2] if "source" in condition else self.task.spec.frames or 0
+
     @property
     def calls(self) -> int:
-        """The network passes that one sample costs at these settings, the guide's included."""
+        """The network passes that one sample costs at these settings, the guide's and later stages' too."""
         with self.sampling():
-            return self.task.calls(self.settings)
+            return self.task.calls(self.settings) + (self.then.calls if self.then else 0)
 
     def fingerprint(self) -> str:
         """Of the weights and the settings that its samples depend on, the guide's too."""
@@ -116,17 +136,26 @@ class Model:
         guide = self.guide and self.guide.fingerprint()
         # Without the defaults, a setting that a later release adds changes nothing.
         settings = self.settings.model_dump(mode="json", exclude_defaults=True)
-        return digest(weights, sorted(settings.items()), self.precision, guide)
+        own = digest(weights, sorted(settings.items()), self.precision, guide)
+        return digest(own, self.then.fingerprint()) if self.then else own
 
     def with_settings(self, **changes: Any) -> "Model":
-        """The same networks with some sampler settings, or the `precision`, changed."""
+        """The same networks with some sampler settings, or the `precision`, changed.
+
+        `then.KEY` is a setting of the next stage. The precision is for all stages.
+        """
+        then = self.then
+        if then:
+            later = {key.removeprefix(_THEN): changes.pop(key) for key in [*changes] if key.startswith(_THEN)}
+            shared = {key: changes[key] for key in changes.keys() & {"precision"}}
+            then = then.with_settings(**shared | later)
         precision = changes.pop("precision", self.precision)
         known = type(self.settings).model_fields
         if unknown := changes.keys() - known.keys():
             raise PosthocError(
                 f"this model has no setting '{min(unknown)}'.{suggestion(min(unknown), known)}"
             )
-        return replace(self, settings=self.settings.replace(**changes), precision=precision)
+        return replace(self, settings=self.settings.replace(**changes), precision=precision, then=then)
 
     def condition(
         self,
@@ -143,6 +172,8 @@ class Model:
                 hint = " Give a prompt." if self.task.takes_prompts else ""
                 raise PosthocError(f"this model takes no class.{hint}")
             return condition
+        if self.task.source_shape and self.task.spec.classes:
+            raise PosthocError("this model must be told the class of its picture. Give --class.")
         if prompt is None:
             return self.task.condition(seeds)
         if not self.task.takes_prompts:
@@ -176,11 +207,25 @@ class Model:
         self, seeds: Sequence[int], condition: Batch | None = None, batch: int = 64, **settings: Any
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """The seeds and samples of one batch after another."""
-        chosen = self.with_settings(**settings)
+        for part, _, samples in self.with_settings(**settings).sourced_batches(seeds, condition, batch):
+            yield part, samples
+
+    def sourced_batches(
+        self, seeds: Sequence[int], condition: Batch | None, batch: int
+    ) -> Iterator[tuple[Sequence[int], Tensor | None, Tensor]]:
+        """`batches`, and between seeds and samples the sources that the last stage drew from, if any."""
         for part, own in self._split(seeds, condition, batch):
-            with chosen.sampling():
-                images = self.task.sample(part, own, chosen.settings)
-            yield part, images.cpu()
+            yield part, *self._draw(part, own)
+
+    def _draw(self, seeds: Sequence[int], condition: Batch) -> tuple[Tensor | None, Tensor]:
+        if self.then and self.task.spec.frames:
+            return None, torch.cat([*self._stream(seeds, condition, self.usual_frames(condition))], 2).cpu()
+        with self.sampling():
+            samples = self.task.sample(seeds, condition, self.settings).cpu()
+        if self.then is None:
+            return condition.get("source"), samples
+        seeds, condition = handed_on(self.task, self.then.task, seeds, condition)
+        return self.then._draw(seeds, condition | {"source": samples})
 
     def segments(
         self,
@@ -196,14 +241,38 @@ class Model:
         if frames < 1:
             raise PosthocError(f"frames is {frames}, but it should be at least 1.")
         chosen, parts = self.with_settings(**settings), self._split(seeds, condition, batch)
-        lanes = [self.task.segments(*part, chosen.settings, frames) for part in parts]
+        for pieces in zip(*(chosen._stream(*part, frames) for part in parts), strict=True):
+            yield torch.cat([piece.cpu() for piece in pieces])
+
+    def _stream(
+        self, seeds: Sequence[int], condition: Batch, frames: int, sources: Iterator[Tensor] | None = None
+    ) -> Iterator[Tensor]:
+        """The pieces of one batch's clips, through all stages. `sources` are those of the stage before."""
+        task: Any = self.task
+        if sources is not None:
+            pieces = task.follow(seeds, condition, self.settings, sources)
+        else:
+            draw = task.raw_segments if self.then and isinstance(task, LeadsClips) else task.segments
+            pieces = draw(seeds, condition, self.settings, frames + self._frames_lost())
+        pieces = self._while_sampling(pieces)
+        if self.then is None:
+            return pieces
+        return self.then._stream(*handed_on(task, self.then.task, seeds, condition), frames, pieces)
+
+    def _frames_lost(self) -> int:
+        """Later stages use up frames at both ends, as context."""
+        if self.then is None or not isinstance(self.then.task, FollowsClips):
+            return 0
+        return 2 * self.then.task.source_context + self.then._frames_lost()
+
+    def _while_sampling(self, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
         while True:
             # Not around the yield, which would switch off the caller's gradients too.
-            with chosen.sampling():
-                pieces = [piece.cpu() for lane in lanes for piece in islice(lane, 1)]
-            if not pieces:
+            with self.sampling():
+                piece = next(pieces, None)
+            if piece is None:
                 return
-            yield torch.cat(pieces)
+            yield piece
 
     def _split(
         self, seeds: Sequence[int], condition: Batch | None, batch: int
@@ -212,7 +281,8 @@ class Model:
         if batch < 1:
             raise PosthocError(f"batch is {batch}, but it should be at least 1.")
         self.check_weights()
-        if self.guide and not (self.task.takes_guide and type(self.guide.task) is type(self.task)):
+        guide = self.guide
+        if guide and (guide.then or not self.task.takes_guide or type(guide.task) is not type(self.task)):
             raise PosthocError("this kind of model cannot be guided by that one.")
         for start in range(0, len(seeds), batch):
             part = slice(start, start + batch)
@@ -231,8 +301,8 @@ class Model:
                     f"the weight '{name}.{list(fine)[finite.index(False)]}' holds NaN or infinity. "
                     "Training diverged, or the file is damaged. Choose another model, or an earlier time."
                 )
-        if self.guide:
-            self.guide.check_weights()
+        for other in filter(None, (self.guide, self.then)):
+            other.check_weights()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -247,19 +317,22 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a model folder, replacing the model that is there."""
-        with replacing(folder, is_model_folder, members=_GUIDE_FILES, flag="folder") as partial:
+        with replacing(folder, is_model_folder, members=_PARTS, flag="folder") as partial:
             for name in self.task.sampled_names:
                 if state := self.task.own_state(name):
                     write_tensors(partial / weights_file(self.task, name), state)
             if self.guide:
                 self.guide.save(partial / "guide")
+            if self.then:
+                self.then.save(partial / "then")
             description = {
                 "format": MODEL_FORMAT,
-                "version": MODEL_VERSION,
+                "version": MODEL_VERSION if self.then else _UNCHAINED_VERSION,
                 **self.blueprint,
                 "sample": self.settings.model_dump(mode="json"),
                 "precision": self.precision,
                 "origin": self.origin,
                 "has_guide": self.guide is not None,
+                **({"has_then": True} if self.then else {}),
             }
             write_json(partial / "config.json", description)

@@ -1,10 +1,10 @@
-"""What sampling may start from: an image, the mask of what to redraw, a strength and a given noise."""
+"""What sampling may be given: a source or an image, the mask of what to redraw, a strength and a noise."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from torch import Tensor
 from posthoc.data.files.decoding import IMAGE_SUFFIXES, Preparation, describe, from_channels_first
 from posthoc.data.files.stores import Unusable, check_size
 from posthoc.data.limits import MAX_IMAGE_BYTES
+from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.data.readers.listing import natural
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
@@ -29,6 +30,26 @@ DEFAULT_STRENGTH = 0.5
 _MOST_HELD = 2**32
 
 
+@runtime_checkable
+class ReadsSources(Protocol):
+    """A task whose sources are not prepared as training images are, such as cut-outs or clips."""
+
+    def read_sources(self, pictures: Sequence[Picture]) -> Tensor:
+        """uint8 sources, stacked, from one file or tensor for each seed."""
+
+
+@runtime_checkable
+class WritesFiles(Protocol):
+    """A task whose sample is more than one picture's file."""
+
+    @property
+    def file_endings(self) -> Sequence[str]:
+        """What `write_files` adds to the stem, such as `-front.png`."""
+
+    def write_files(self, sample: Tensor, source: Tensor | None, stem: Path) -> None:
+        """Each file must hold `media.images.MARK`, or a later command will not replace it."""
+
+
 def check_held(count: int, size: int) -> None:
     """Refuse `count` inputs of `size` bytes each, if that is more than should be in memory at once."""
     if count * size > _MOST_HELD:
@@ -38,7 +59,7 @@ def check_held(count: int, size: int) -> None:
         )
 
 
-def _fitted(picture: Picture, preparation: Preparation) -> tuple[Tensor, tuple[int, ...]]:
+def fitted(picture: Picture, preparation: Preparation) -> tuple[Tensor, tuple[int, ...]]:
     """The picture cropped and resized as training data is, and its own height and width."""
     if isinstance(picture, Tensor):
         pixels = picture[None].byte() * 255 if picture.dtype == torch.bool else picture
@@ -63,24 +84,26 @@ def _is_folder(given: Pictures | None) -> bool:
     return isinstance(given, str | os.PathLike) and Path(given).is_dir()
 
 
-def _files(folder: Any) -> list[Path]:
+def _files(folder: Any, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path]:
     try:
         paths = sorted(Path(folder).iterdir(), key=lambda path: natural(path.name))
     except OSError as error:
         raise PosthocError(f"cannot read {folder}: {error.strerror}.") from None
     paths = [path for path in paths if not path.name.startswith(".")]
-    if not (files := [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]):
-        raise PosthocError(f"there are no images directly in {folder}.")
+    if not (files := [path for path in paths if path.suffix.lower() in suffixes]):
+        raise PosthocError(
+            f"there are no {'images' if suffixes is IMAGE_SUFFIXES else 'videos'} directly in {folder}."
+        )
     return files
 
 
 def _of_each_seed(given: Any, seeds: Sequence[int], kind: str) -> list[Picture]:
     if _is_folder(given):
-        files = _files(given)
+        files = _files(given, VIDEO_SUFFIXES if kind == "clip" else IMAGE_SUFFIXES)
         return [files[seed % len(files)] for seed in seeds]
     single = not isinstance(given, list | tuple)
     if isinstance(given, Tensor):
-        single = given.ndim <= (2 if given.dtype == torch.bool else 3)
+        single = given.ndim <= (4 if kind == "clip" else 2 if given.dtype == torch.bool else 3)
     if single:
         return [given] * len(seeds)
     if len(given) != len(seeds):
@@ -99,10 +122,10 @@ def _stacked(pictures: list[Picture], preparation: Preparation) -> tuple[Tensor,
     """The pictures, each read only once, and their own sizes."""
     distinct = {id(picture): picture for picture in pictures}
     if len(distinct) == 1:
-        pixels, size = _fitted(pictures[0], preparation)
+        pixels, size = fitted(pictures[0], preparation)
         return pixels.expand(len(pictures), -1, -1, -1), [size] * len(pictures)
     check_held(len(pictures), prod(preparation.shape))
-    read = {key: _fitted(picture, preparation) for key, picture in distinct.items()}
+    read = {key: fitted(picture, preparation) for key, picture in distinct.items()}
     return torch.stack([read[id(one)][0] for one in pictures]), [read[id(one)][1] for one in pictures]
 
 
@@ -133,6 +156,20 @@ def _pictures(
     return {"image": pixels, "mask": chosen.expand(len(seeds), -1, -1)}
 
 
+def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor:
+    assert task.source_shape
+    kind = "clip" if task.spec.frames else "image"
+    if image is None:
+        raise PosthocError(
+            f"this model draws from a given {kind}. Give one as --image, or put a model before it: "
+            "posthoc sample FIRST --then THIS."
+        )
+    pictures = _of_each_seed(image, seeds, kind)
+    if isinstance(task, ReadsSources):
+        return task.read_sources(pictures)
+    return _stacked(pictures, Preparation(*task.source_shape))[0]
+
+
 def _noise(shape: tuple[int, ...], count: int, noise: Tensor) -> Tensor:
     noise = torch.as_tensor(noise)
     if not noise.is_floating_point() or noise.shape not in (shape, (count, *shape)):
@@ -160,6 +197,10 @@ def start_condition(
     condition = {}
     if task.noise_shape and noise is not None:
         condition["start"] = _noise(task.noise_shape, len(seeds), noise)
+    if task.source_shape:
+        if mask is not None or strength is not None:
+            raise PosthocError("this model draws anew from its image, so it takes no mask and no strength.")
+        return condition | {"source": _sources(task, seeds, image)}
     if image is None and mask is None and strength is None:
         return condition
     if (shape := task.picture_shape(settings)) is None:

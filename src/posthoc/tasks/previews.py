@@ -1,16 +1,17 @@
 """Fixed-seed grids during training."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from posthoc import distributed, media
+from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, warn
+from posthoc.media.images import shown_like
 from posthoc.media.video import PREVIEW_FPS
-from posthoc.schema import Section
-from posthoc.tasks.base import Task
 from posthoc.tasks.model import Model
 from posthoc.training.hooks import Hook, Training
 from posthoc.units import format_count
@@ -19,11 +20,18 @@ from posthoc.units import format_count
 class Previews(Hook):
     name = "preview"
 
-    def __init__(self, task: Task, settings: Section, every: int, count: int) -> None:
-        self.task, self.settings, self.every, self.count = task, settings, every, count
+    def __init__(self, model: Model, every: int, count: int, real: Callable[[Sequence[int]], Batch]) -> None:
+        """`real` gives the conditions of seeds from the data, for a task that needs sources."""
+        self.task, self.settings, self.every, self.count = model.task, model.settings, every, count
+        self._real = real
 
     def _draw(self, seeds: Sequence[int]) -> Tensor:
-        return self.task.preview(seeds, self.settings).to(self.task.device)
+        task = self.task
+        if not task.source_shape:
+            return task.preview(seeds, self.settings).to(task.device)
+        condition = self._real(seeds)
+        samples = task.sample(seeds, condition, self.settings).cpu()
+        return torch.cat([shown_like(condition["source"], samples), samples], -2).to(task.device)
 
     def __call__(self, trainer: Training) -> dict[str, float]:
         config = trainer.config.train

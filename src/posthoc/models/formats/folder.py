@@ -26,7 +26,10 @@ def open_folder(source: Source) -> Model:
             path = folder / weights_file(model.task, name)
             load_weights(model.task.networks[name], read_tensors(path), path, own)
     guide = open_folder(replace(source, path=folder / "guide")) if stored.get("has_guide") else None
-    return replace(model, origin=stored.get("origin", {}), guide=guide)
+    model = replace(model, origin=stored.get("origin", {}), guide=guide)
+    if stored.get("has_then"):
+        return model.followed_by(open_folder(replace(source, path=folder / "then")))
+    return model
 
 
 FOLDER = Format("a model folder (with config.json)", _recognises, open_folder)
