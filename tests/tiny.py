@@ -20,6 +20,13 @@ LOOP = [
 ]
 DIGITS = ["digits", *LOOP, "model.channels=8", "model.multipliers=[1,2]", "model.blocks=0", "sample.steps=2"]
 LEARNED = [*DIGITS, "train.samples=160", "optimizer.lr=0.2"]  # Its samples differ by class and length.
+ENLARGER = [
+    "fashion-super-resolution",
+    *DIGITS[1:],
+    "data.path=digits",
+    "data.holdout=16",
+    "loss.source_dropout=0.2",
+]
 STUDENT = ["digits-distill", *LOOP, "loss.pairs=40"]
 FLOW = ["digits-flow", *LOOP, "model.width=8", "model.depth=2", "optimizer.name=muon", "sample.steps=2"]
 TOYS = Path(__file__).with_name("toys.py")

@@ -320,7 +320,8 @@ def _store_frozen(run: RunFolder, model: Model) -> None:
 
 def _data_difference(stored: RunConfig, config: RunConfig) -> str:
     old, new = stored.data.model_dump(mode="json"), config.data.model_dump(mode="json")
-    changed = [f"data.{key} was {old[key]!r} and is now {new[key]!r}" for key in new if old[key] != new[key]]
+    keys = [key for key in new | old if old.get(key) != new.get(key)]
+    changed = [f"data.{key} was {old.get(key)!r} and is now {new.get(key)!r}" for key in keys]
     return f"its data differs ({'; '.join(changed) or 'files were added, removed or changed'})"
 
 

@@ -56,6 +56,10 @@ def _some(items: Sequence[str]) -> str:
     return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else "")
 
 
+def _shape(sizes: dict[str, int | None]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in sizes.items() if value)
+
+
 def _print_report(report: dict[str, Any]) -> None:
     classes = zip(report["classes"], report["class_counts"], strict=True)
     output = report["output"]
@@ -64,7 +68,8 @@ def _print_report(report: dict[str, Any]) -> None:
         "classes": _some([f"{name} ({count:,})" for name, count in classes]),
         "captions": report["captions"] and f"{report['captions']:,}",
         "sizes": _some([f"{size['height']}x{size['width']} ({size['count']:,})" for size in report["sizes"]]),
-        "model sees": output and ", ".join(f"{key} {value}" for key, value in output.items() if value),
+        "model sees": output and _shape(output),
+        **({"source": _shape(report["source"])} if "source" in report else {}),
         "conversions": ", ".join(f"{change} ({count:,})" for change, count in report["conversions"].items()),
         "duplicates": _some(
             [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in report["duplicates"]]

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from posthoc.schema import Bytes, Name, Section
+from posthoc.schema import Bytes, Extended, Name, Section
 from posthoc.storage.text import decode_text
 
 __all__ = ["DataConfig", "SetConfig"]
@@ -51,6 +51,12 @@ def _parse_resolution(value: Any) -> Any:
     if len(sides) not in (1, 2) or not all(str(s).isdecimal() and 1 <= int(s) <= 8192 for s in sides):
         raise ValueError(f"{value!r} is not a size from 1 to 8192. Write it like 64, 36x64 or native.")
     return int(sides[0]) if len(sides) == 1 else (int(sides[0]), int(sides[1]))
+
+
+def _parse_size(value: Any) -> Any:
+    if (size := _parse_resolution(value)) == "native":
+        raise ValueError("leave it out to keep the ratio of the files' sizes, or write it like 16 or 36x64.")
+    return (size, size) if isinstance(size, int) else size
 
 
 def _parse_spacing(value: Any) -> tuple[int, int]:
@@ -120,8 +126,33 @@ class Transform(Section):
         return self.composite is not None and self.composite.color == "random"
 
 
-class _SetOptions(Section):
+class SourceConfig(Section):
+    """Where the picture that each item is to be made from comes from."""
+
+    shrink: int | None = Field(None, ge=1, le=256)
+    """The item's sides over its source's. Without a `path`, the source is the item, shrunk."""
+    path: DataPath | None = None
+    """Holds a file of the same name for each item."""
+    ending: str = ""
+    """What those names go on with, such as `x4`."""
+    resolution: Annotated[tuple[int, int] | None, BeforeValidator(_parse_size)] = None
+    channels: Literal[1, 3, 4] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not (self.shrink or self.path or self.resolution):
+            raise ValueError("give shrink, as in data.source.shrink=4, or path; or set data.source=null.")
+        if self.shrink and self.resolution:
+            raise ValueError("shrink and resolution both give the sources' size. Set one of them to null.")
+        if not self.path and (self.ending or self.channels):
+            raise ValueError("ending and channels are for sources that are read from a path.")
+        return self
+
+
+class _SetOptions(Extended):
     """What may differ between the sets of one run."""
+
+    added: ClassVar[tuple[str, ...]] = ("source",)
 
     path: DataPath | None = None
     target: str | None = None
@@ -144,11 +175,14 @@ class _SetOptions(Section):
     transforms: tuple[Transform, ...] = ()
     frame_spacing: Annotated[tuple[int, int], BeforeValidator(_parse_spacing)] = (1, 1)
     skip_bad: bool = False
+    source: SourceConfig | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.params and not self.target:
             raise ValueError("params are given, but no target to pass them to.")
+        if self.target and self.source and self.source.path:
+            raise ValueError("the items of a target have no names, so source.path cannot be matched to them.")
         if any(step.is_random for step in self.transforms[:-1]):
             raise ValueError("a random background must be the last of the transforms.")
         return self

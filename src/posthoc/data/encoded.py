@@ -98,6 +98,10 @@ def encode_images(
             images = loaded["image"]
             sides = [encode(side) for side in ([images, images.flip(-1)] if dataset.flips else [images])]
             both = {key: torch.stack([side[key] for side in sides], dim=1) for key in sides[0]}
+            if "source" in loaded:
+                both["source"] = torch.stack(
+                    [loaded["source"], loaded["source"].flip(-1)][: len(sides)], dim=1
+                )
             yield both | ({"label": loaded["label"]} if "label" in loaded else {})
 
     key = fingerprint = digest("images", dataset.fingerprint(), encoder)

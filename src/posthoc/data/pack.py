@@ -67,6 +67,11 @@ def pack_path(config: DataConfig, out: Path) -> Dataset:
 def pack(dataset: Dataset, out: str | os.PathLike[str], workers: int | None = None) -> None:
     """Uncompressed PNGs and `dataset.json`, plus class names and captions, which EDM2 passes over."""
     spec = dataset.spec
+    if spec.source:
+        raise PosthocError(
+            "a pack holds one picture an item, so the sources would be lost. Shrink while training, or "
+            "zip each of the two folders as it is: data.path and data.source.path both read zips."
+        )
     if spec.kind != "pixels" or spec.frames:
         raise PosthocError(
             f"only images can be packed, and this data holds {'clips' if spec.frames else spec.kind}."

@@ -6,15 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
 from torch import Tensor
 
 from posthoc.data.account import UNREAD_METADATA
 from posthoc.data.config import DataConfig
 from posthoc.data.files.decoding import Trait
-from posthoc.data.sets.inventory import Inventory, choose_shape, take_inventory
-from posthoc.data.types import DataSpec, Problem
-from posthoc.media.images import format_of, image_grid, to_pil
+from posthoc.data.sets.inventory import Inventory, choose_shape
+from posthoc.data.sets.pairing import take_stock
+from posthoc.data.sets.pairs import with_shrunk_sources
+from posthoc.data.types import Dataset, DataSpec, Problem
+from posthoc.media.images import format_of, image_grid, shown_like, to_pil
 from posthoc.seeding import Noise
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
@@ -30,7 +33,7 @@ _SHEET_MARK = "posthoc data check"
 
 def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
     """Read all of `config.path`. Returns the report, and uint8 (N, C, H, W) samples as a model gets them."""
-    inventory = take_inventory(config.named_sets()["main"], config, thorough=True)
+    inventory = take_stock(config.named_sets()["main"], config, thorough=True)
     listing, facts = inventory.listing, inventory.facts
     labels = (
         listing.labels[inventory.usable].tolist() if inventory.classes and listing.labels is not None else []
@@ -62,7 +65,10 @@ def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
     report["output"] = shape.model_dump(include={"channels", "height", "width", "frames"})
     report["conversions"] = _conversions(inventory, shape)
     report["notes"] = [*notes, *([note] if note else [])]
-    return report, _samples(inventory, shape)
+    dataset = with_shrunk_sources(inventory.dataset(shape, inventory.classes, memory=0), inventory.options)
+    if source := dataset.spec.source:
+        report["source"] = dict(zip(("channels", "height", "width"), source, strict=True))
+    return report, _samples(dataset)
 
 
 def check_with_sheet(config: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
@@ -127,13 +133,17 @@ def _conversions(inventory: Inventory, shape: DataSpec) -> dict[str, int]:
     return {change: int(items.sum()) for change, items in changed.items() if items.any()}
 
 
-def _samples(inventory: Inventory, shape: DataSpec) -> Tensor | None:
-    dataset = inventory.dataset(shape, inventory.classes, memory=0)
+def _samples(dataset: Dataset) -> Tensor | None:
+    shape = dataset.spec
     if shape.kind != "pixels":
         return None
-    count = min(len(dataset), _SHEET_CLIPS if shape.frames else _ON_SHEET)
+    count = min(len(dataset), (_SHEET_CLIPS if shape.frames else _ON_SHEET) // (2 if shape.source else 1))
     chosen = np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist()
-    images = dataset.load(chosen, Noise.of(chosen, "sheet"))["image"]
+    batch = dataset.load(chosen, Noise.of(chosen, "sheet"))
+    images = batch["image"]
+    if shape.source:
+        # Each picture follows its source.
+        images = torch.stack([shown_like(batch["source"], images), images], dim=1).flatten(0, 1)
     if shape.frames:
         shown = (
             np.linspace(0, shape.frames - 1, min(shape.frames, _SHEET_FRAMES)).round().astype(int).tolist()

@@ -13,7 +13,9 @@ from posthoc import progress
 from posthoc.data.config import DataConfig, ReleasedSetConfig, SetConfig
 from posthoc.data.readers.listing import ordered_classes
 from posthoc.data.sets.custom import open_target
-from posthoc.data.sets.inventory import Inventory, choose_shape, take_inventory
+from posthoc.data.sets.inventory import Inventory, choose_shape
+from posthoc.data.sets.pairing import take_stock
+from posthoc.data.sets.pairs import with_shrunk_sources
 from posthoc.data.sets.views import Forgiving, Subset, join
 from posthoc.data.types import Dataset, DataSpec, Problem
 from posthoc.errors import PosthocError, warn
@@ -134,11 +136,12 @@ def _read_as_stored(config: DataConfig, build: Build | None, stored: Mapping[str
 
 
 def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None) -> _Reading:
-    inventories = {name: take_inventory(own, config) for name, own in sets.items() if not own.target}
+    inventories = {name: take_stock(own, config) for name, own in sets.items() if not own.target}
     warnings = [warning for own in inventories.values() for warning in _settle_problems(own)]
     datasets = _datasets(inventories, config, warnings)
     for name in [name for name in sets if name not in inventories]:
         datasets[name] = open_target(sets[name], config, build, next(iter(datasets.values()), None))
+    datasets = {name: with_shrunk_sources(dataset, sets[name]) for name, dataset in datasets.items()}
     _check_alike(datasets)
     forgiving = {name for name in inventories if sets[name].skip_bad}
     train, held_out = _hold_out({name: datasets[name] for name in sets}, config.holdout, forgiving)
@@ -205,7 +208,11 @@ def _datasets(
 
 def _check_alike(datasets: dict[str, Dataset]) -> None:
     (first_name, first), *others = datasets.items()
-    hints = {"classes": " Set data.labels=false to ignore classes.", "captioned": " Give one `captions`."}
+    hints = {
+        "classes": " Set data.labels=false to ignore classes.",
+        "captioned": " Give one `captions`.",
+        "source": " Give each a `source` of the same channels and size.",
+    }
     for name, other in others:
         for key, value in first.spec:
             if value != getattr(other.spec, key):

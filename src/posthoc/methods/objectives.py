@@ -9,7 +9,9 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from posthoc.methods.corruption import CorruptionConfig
 from posthoc.nets.denoiser import Denoiser, DenoiserConfig, FlowDenoiser
+from posthoc.schema import Extended
 from posthoc.schema.choice import Choice
 from posthoc.seeding import Noise
 
@@ -17,12 +19,17 @@ from posthoc.seeding import Noise
 _SMALLEST_TIME = 0.05
 
 
-class Objective(Choice):
+class Objective(Choice, Extended):
     """The `loss:` section of a denoising task."""
 
     chosen_by: ClassVar[str] = "objective"
+    added: ClassVar[tuple[str, ...]] = ("source_dropout", "corruption")
     label_dropout: float = Field(0.0, ge=0, lt=1)
     """The share of samples trained without their label, which classifier-free guidance needs."""
+    source_dropout: float = Field(0.0, ge=0, lt=1)
+    """Likewise for the source. One draw decides both, so that guidance can leave out both."""
+    corruption: CorruptionConfig | None = None
+    """Of the source in training, so that the model bears another model's output (Ho et al. 2021)."""
 
     @classmethod
     def choices(cls) -> Mapping[str, type["Objective"]]:
@@ -30,11 +37,16 @@ class Objective(Choice):
 
     @abstractmethod
     def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
-        """`network` as D(x, sigma, label), the estimate of clean data that samplers and guidance take."""
+        """`network` as D(x, sigma, label, source), the estimate of clean data that samplers take."""
 
     @abstractmethod
     def losses(
-        self, denoiser: nn.Module, clean: Tensor, label: Tensor | None, noise: Noise
+        self,
+        denoiser: nn.Module,
+        clean: Tensor,
+        label: Tensor | None,
+        noise: Noise,
+        source: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """For each sample, the loss to train on, and an error that is comparable between candidates."""
 
@@ -59,12 +71,17 @@ class EdmObjective(Objective):
         return Denoiser(network, config.sigma_data, config.logvar_channels)
 
     def losses(
-        self, denoiser: nn.Module, clean: Tensor, label: Tensor | None, noise: Noise
+        self,
+        denoiser: nn.Module,
+        clean: Tensor,
+        label: Tensor | None,
+        noise: Noise,
+        source: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         assert isinstance(denoiser, Denoiser)
         sigma = (noise.normal("sigma") * self.log_sigma_std + self.log_sigma_mean).exp()
         noisy = torch.addcmul(clean, noise.normal("noise", *clean.shape[1:]), sigma.view(-1, 1, 1, 1))
-        denoised, logvar = denoiser(noisy, sigma, label, with_logvar=True)
+        denoised, logvar = denoiser(noisy, sigma, label, source, with_logvar=True)
         error = weighted_error(denoised, clean, sigma, denoiser.sigma_data)
         return uncertainty_loss(error, logvar), error
 
@@ -87,13 +104,18 @@ class FlowObjective(Objective):
         return FlowDenoiser(network, self.prediction)
 
     def losses(
-        self, denoiser: nn.Module, clean: Tensor, label: Tensor | None, noise: Noise
+        self,
+        denoiser: nn.Module,
+        clean: Tensor,
+        label: Tensor | None,
+        noise: Noise,
+        source: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         # The logit of t is ln(sigma), and the shift adds its own logarithm to that.
         logit = noise.normal("sigma") * self.logit_std + self.logit_mean + math.log(self.shift)
         logit, unit_noise = logit.view(-1, 1, 1, 1), noise.normal("noise", *clean.shape[1:])
         sigma = logit.exp()
-        output = denoiser(torch.addcmul(clean, unit_noise, sigma), sigma.flatten(), label, raw=True)
+        output = denoiser(torch.addcmul(clean, unit_noise, sigma), sigma.flatten(), label, source, raw=True)
         if self.prediction == "v":
             velocity_error = output - (unit_noise - clean)
         else:

@@ -1,4 +1,4 @@
-"""Any network as D(x, sigma, label), the estimate of clean data that samplers and guidance take."""
+"""Any network as D(x, sigma, label, source), the estimate of clean data that samplers and guidance take."""
 
 from typing import Literal
 
@@ -16,6 +16,11 @@ class DenoiserConfig(Section):
     logvar_channels: Width = 128
 
 
+def _joined(x: Tensor, source: Tensor | None) -> Tensor:
+    """The picture that x is to be made from enters as further channels (Saharia et al. 2021)."""
+    return x if source is None else torch.cat([x, source], dim=1)
+
+
 class Denoiser(nn.Module):
     """EDM's preconditioning (Karras et al. 2022, table 1) keeps `unet`'s input and target at unit variance.
 
@@ -30,7 +35,13 @@ class Denoiser(nn.Module):
         self.logvar_linear = MPLayer(logvar_channels, 1)
 
     def forward(
-        self, x: Tensor, sigma: Tensor, label: Tensor | None = None, *, with_logvar: bool = False
+        self,
+        x: Tensor,
+        sigma: Tensor,
+        label: Tensor | None = None,
+        source: Tensor | None = None,
+        *,
+        with_logvar: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """x (N, C, H, W) and sigma (N,). `with_logvar` adds the learned log variance of the loss, (N,)."""
         c_noise = sigma.log().flatten() / 4
@@ -39,7 +50,7 @@ class Denoiser(nn.Module):
         c_in = variance.rsqrt()
         c_skip = self.sigma_data**2 / variance
         c_out = sigma * c_in * self.sigma_data
-        output = self.unet(c_in * x, c_noise, label).float()
+        output = self.unet(_joined(c_in * x, source), c_noise, label).float()
         denoised = torch.addcmul(c_skip * x, output, c_out)  # Eq. 7.
         if not with_logvar:
             return denoised
@@ -58,10 +69,18 @@ class FlowDenoiser(nn.Module):
         self.prediction = prediction
         self.unet = unet
 
-    def forward(self, x: Tensor, sigma: Tensor, label: Tensor | None = None, *, raw: bool = False) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        sigma: Tensor,
+        label: Tensor | None = None,
+        source: Tensor | None = None,
+        *,
+        raw: bool = False,
+    ) -> Tensor:
         """x (N, C, H, W) and sigma (N,). `raw` gives the network's own prediction."""
         sigma = sigma.reshape(-1, 1, 1, 1)
         t = sigma / (1 + sigma)
         z = x / (1 + sigma)
-        output: Tensor = self.unet(z, t.flatten(), label).float()
+        output: Tensor = self.unet(_joined(z, source), t.flatten(), label).float()
         return output if raw or self.prediction == "x" else z - t * output

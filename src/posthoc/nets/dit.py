@@ -73,7 +73,9 @@ class DiT(nn.Module):
     positions: Tensor
     frequencies: Tensor
 
-    def __init__(self, config: DiTConfig, shape: tuple[int, int, int], label_dim: int) -> None:
+    def __init__(
+        self, config: DiTConfig, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0
+    ) -> None:
         super().__init__()
         (channels, height, across), patch, width = shape, config.patch, config.width
         if height % patch or across % patch:
@@ -82,7 +84,7 @@ class DiT(nn.Module):
                 f"{across}x{height}. Change data.resolution or model.patch."
             )
         self.patch = patch
-        self.patch_in = nn.Linear(channels * patch**2, width)
+        self.patch_in = nn.Linear((channels + source_channels) * patch**2, width)
         self.noise_in = nn.Linear(2 * _NOISE_FREQUENCIES, width)
         self.noise_out = nn.Linear(width, width)
         self.labels = nn.Embedding(label_dim + 1, width) if label_dim else None
@@ -118,11 +120,11 @@ class DiT(nn.Module):
         return F.silu(embedding)[:, None]
 
     def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
-        """x (N, C, H, W), noise_level (N,) and a one-hot label (N, classes), to (N, C, H, W)."""
+        """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W)."""
         embedding = self._embed(noise_level, label)
         patches = F.pixel_unshuffle(x, self.patch)
         tokens = self.patch_in(patches.flatten(2).mT) + self.positions
         for block in self.blocks:
             tokens = block(tokens, embedding)
         tokens = self.patch_out(_modulated(tokens, *self.modulation(embedding).chunk(2, dim=-1)))
-        return F.pixel_shuffle(tokens.mT.reshape(patches.shape), self.patch)
+        return F.pixel_shuffle(tokens.mT.unflatten(2, patches.shape[2:]), self.patch)

@@ -161,7 +161,12 @@ class _NoiseFeatures(nn.Module):
 
 class EdmUNet(nn.Module):
     def __init__(
-        self, family: Family, config: UNetShape, shape: tuple[int, int, int], label_dim: int
+        self,
+        family: Family,
+        config: UNetShape,
+        shape: tuple[int, int, int],
+        label_dim: int,
+        source_channels: int = 0,
     ) -> None:
         super().__init__()
         self.family, self.config = family, config
@@ -175,7 +180,7 @@ class EdmUNet(nn.Module):
 
         self.enc, self.dec = nn.ModuleDict(), nn.ModuleDict()
         levels = config.levels(*shape[1:])
-        self._build_decoder(levels, self._build_encoder(levels, shape[0]))
+        self._build_decoder(levels, self._build_encoder(levels, shape[0] + source_channels))
         height, width, channels = levels[0]
         norm, conv = family.norm(channels), _zeroed(nn.Conv2d(channels, shape[0], 3, padding=1))
         if family.song:
@@ -229,7 +234,7 @@ class EdmUNet(nn.Module):
         return F.silu(embedding)
 
     def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
-        """x (N, C, H, W), noise_level (N,) and a one-hot label (N, classes), to (N, C, H, W)."""
+        """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W)."""
         embedding, side = self.embed(noise_level, label), x
         skips: list[Tensor] = []
         for name, layer in self.enc.items():

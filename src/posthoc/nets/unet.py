@@ -142,7 +142,9 @@ class Block(nn.Module):
 
 
 class UNet(nn.Module):
-    def __init__(self, config: UNetConfig, shape: tuple[int, int, int], label_dim: int) -> None:
+    def __init__(
+        self, config: UNetConfig, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0
+    ) -> None:
         super().__init__()
         channels, levels = shape[0], config.levels(*shape[1:])
         widths = [outputs for _, _, outputs in levels]
@@ -154,7 +156,7 @@ class UNet(nn.Module):
         self.emb_label = MPLayer(label_dim, self.embedding_channels) if label_dim else None
         self.enc = nn.ModuleDict()
         self.dec = nn.ModuleDict()
-        skips = self._build_encoder(levels, channels + 1)
+        skips = self._build_encoder(levels, channels + source_channels + 1)
         self._build_decoder(levels, skips)
         self.out_conv = MPLayer(widths[0], channels, 3)
 
@@ -214,7 +216,7 @@ class UNet(nn.Module):
         return F.silu(embedding) * SILU_GAIN
 
     def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
-        """x (N, C, H, W), noise_level (N,) and a one-hot label (N, classes), to (N, C, H, W)."""
+        """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W)."""
         embedding = self._embed(noise_level, label)
         # The channel of ones stands in for the biases that the layers lack.
         x = torch.cat([x, torch.ones_like(x[:, :1])], dim=1).contiguous(memory_format=torch.channels_last)

@@ -25,8 +25,8 @@ class NetworkConfig(LatentConfig, DenoiserConfig, Choice):
         return ARCHITECTURES
 
     @abstractmethod
-    def network(self, shape: tuple[int, int, int], label_dim: int) -> nn.Module:
-        """Called as `network(x, noise_level, label)`, with a result of x's shape."""
+    def network(self, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0) -> nn.Module:
+        """Called as `network(x, noise_level, label)`, with the source's channels in x, to give `shape`."""
 
 
 class Edm2Config(NetworkConfig, UNetConfig):
@@ -34,22 +34,22 @@ class Edm2Config(NetworkConfig, UNetConfig):
 
     architecture: Literal["edm2"] = Field("edm2", exclude=True)
 
-    def network(self, shape: tuple[int, int, int], label_dim: int) -> nn.Module:
-        return UNet(self, shape, label_dim)
+    def network(self, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0) -> nn.Module:
+        return UNet(self, shape, label_dim, source_channels)
 
 
 class EdmConfig(NetworkConfig, UNetShape):
     architecture: Literal["ddpm++", "ncsn++", "adm"]
 
-    def network(self, shape: tuple[int, int, int], label_dim: int) -> nn.Module:
-        return EdmUNet(FAMILIES[self.architecture], self, shape, label_dim)
+    def network(self, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0) -> nn.Module:
+        return EdmUNet(FAMILIES[self.architecture], self, shape, label_dim, source_channels)
 
 
 class TransformerConfig(NetworkConfig, DiTConfig):
     architecture: Literal["dit"] = "dit"
 
-    def network(self, shape: tuple[int, int, int], label_dim: int) -> nn.Module:
-        return DiT(self, shape, label_dim)
+    def network(self, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0) -> nn.Module:
+        return DiT(self, shape, label_dim, source_channels)
 
 
 ARCHITECTURES: dict[str, type[NetworkConfig]] = {

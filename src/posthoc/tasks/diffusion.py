@@ -5,17 +5,21 @@ from functools import partial
 from math import prod
 from typing import Any, ClassVar, Self
 
+import torch
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch
+from posthoc.devices import to_device
 from posthoc.errors import PosthocError
+from posthoc.methods.corruption import corrupt
 from posthoc.methods.editing import Edit
 from posthoc.methods.guidance import guide, guide_by_conditions
 from posthoc.methods.objectives import EdmObjective, Objective
 from posthoc.methods.pixels import from_pixels, to_pixels
 from posthoc.methods.solvers import SolverConfig, solve
+from posthoc.methods.sources import as_channels, fold
 from posthoc.nets.magnitude import force_weight_norm
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
@@ -47,7 +51,11 @@ class DiffusionSettings(SolverConfig):
 
 
 class Diffusion(Task):
-    """EDM2, unless `model.architecture` or `loss.objective` name another network or objective."""
+    """EDM2, unless `model.architecture` or `loss.objective` name another network or objective.
+
+    If the data has sources, the network gets each as further input channels. A subclass that lays out its
+    pictures otherwise overrides `check_data`, `space`, `source_channels`, `appended` and `network`.
+    """
 
     ModelConfig: ClassVar[type[Section]] = Edm2Config
     LossConfig: ClassVar[type[Section]] = EdmObjective
@@ -58,7 +66,7 @@ class Diffusion(Task):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         spec = setup.spec
-        setup.require_images("diffusion", "pixels", "latents")
+        self.check_data(setup)
         setup.allow_targets("denoiser")
         self.model: NetworkConfig = setup.model
         self.objective: Objective = setup.loss
@@ -66,13 +74,37 @@ class Diffusion(Task):
         if self.model.vae or spec.kind == "latents":
             self.latents = LatentSpace(self.model, spec, self.model.sigma_data, setup.facts)
             self.networks["latents"], self.sampled = self.latents, ("denoiser", "latents")
-        self.shape = self.latents.shape if self.latents else (spec.channels, spec.height, spec.width)
-        self.noise_shape = self.shape
+        self.shape = self.space()
+        self.noise_shape, self.source_shape = self.shape, spec.source
         self.label_dim = spec.label_width
         network = setup.networks.get("denoiser")
         if network is None:
-            network = self.model.network(self.shape, self.label_dim)
+            network = self.network()
         self.networks["denoiser"] = self.objective.denoiser(network, self.model)
+        for key in ("source_dropout", "corruption"):
+            if getattr(self.objective, key) and not self.source_shape:
+                raise PosthocError(f"loss.{key} is set, but the data has no source. Set data.source too.")
+
+    def check_data(self, setup: Setup) -> None:
+        setup.require_images("diffusion", "pixels", "latents")
+
+    def space(self) -> tuple[int, int, int]:
+        """The shape of what is denoised."""
+        return self.latents.shape if self.latents else (self.spec.channels, self.spec.height, self.spec.width)
+
+    @property
+    def source_channels(self) -> int:
+        """How many channels `appended` gives."""
+        if self.source_shape is None:
+            return 0
+        return self.source_shape[0] * fold(self.source_shape[1:], self.shape[1:]) ** 2
+
+    def appended(self, source: Tensor) -> Tensor:
+        """Sources in [-1, 1], as channels of the denoiser's height and width."""
+        return as_channels(source, self.shape[1:])
+
+    def network(self) -> nn.Module:
+        return self.model.network(self.shape, self.label_dim, self.source_channels)
 
     def facts(self) -> dict[str, Any]:
         return self.latents.facts if self.latents else {}
@@ -94,27 +126,39 @@ class Diffusion(Task):
     def label(self, batch: Batch, count: int) -> Tensor | None:
         return label_vectors(self.spec, batch, count, self.device)
 
+    def source(self, batch: Batch, noise: Noise | None = None) -> Tensor | None:
+        """The batch's sources as the denoiser takes them. With `noise`, as training corrupts them."""
+        if self.source_shape is None:
+            return None
+        if "source" not in batch:
+            raise PosthocError(
+                "this model makes a picture from another. Give one: --image, or image= in Python."
+            )
+        source = from_pixels(to_device(batch["source"], self.device))
+        if noise is not None and self.objective.corruption:
+            source = corrupt(source, noise, self.objective.corruption)
+        return self.appended(source)
+
     def clean(self, batch: Batch, noise: Noise) -> Tensor:
         """The batch's pictures, as the denoiser should give them."""
         return self.latents.draw(batch["latent"], noise) if self.latents else from_pixels(batch["image"])
 
     def loss(self, batch: Batch, step: Step) -> Tensor:
-        noise, dropout = step.noise, self.objective.label_dropout
-        label = self.label(batch, len(noise))
-        if label is not None and dropout:
-            label = label * (noise.uniform("label dropout", 1) >= dropout)
-        loss, error = self.objective.losses(self.main, self.clean(batch, noise), label, noise)
+        noise, objective = step.noise, self.objective
+        label = _dropped(self.label(batch, len(noise)), objective.label_dropout, noise)
+        source = _dropped(self.source(batch, noise), objective.source_dropout, noise)
+        loss, error = objective.losses(self.main, self.clean(batch, noise), label, noise, source)
         step.log("error", error)
         return loss
 
     def held_out_loss(self, batch: Batch, noise: Noise) -> Tensor:
-        label = self.label(batch, len(noise))
-        _, error = self.objective.losses(self.main, self.clean(batch, noise), label, noise)
+        label, source = self.label(batch, len(noise)), self.source(batch)
+        _, error = self.objective.losses(self.main, self.clean(batch, noise), label, noise, source)
         return error
 
     @property
     def _classifier_free(self) -> bool:
-        return bool(self.label_dim and self.objective.label_dropout)
+        return bool((self.label_dim and self.objective.label_dropout) or self.objective.source_dropout)
 
     def calls(self, settings: DiffusionSettings) -> int:
         return sum(1 if settings.guidance_at(sigma) == 1 else 2 for sigma in settings.visited_sigmas())
@@ -134,21 +178,35 @@ class Diffusion(Task):
             **guidance,
         }
 
-    def _weaker(self, condition: Batch, count: int, weight: float) -> tuple[nn.Module, Tensor | None]:
-        """The network and label of the prediction that guidance steers away from."""
+    def _weaker(
+        self, condition: Batch, count: int, weight: float
+    ) -> tuple[nn.Module, Tensor | None, Tensor | None]:
+        """The network, label and source of the prediction that guidance steers away from."""
         if isinstance(self.guide, Diffusion):
             if self.guide.shape != self.shape or self.guide.label_dim not in (0, self.label_dim):
                 raise PosthocError(
                     f"the guide has shape {self.guide.shape} and {self.guide.label_dim} classes; "
                     f"the model has {self.shape} and {self.label_dim}."
                 )
-            return self.guide.main, self.guide.label(condition, count)
+            if self.guide.source_shape not in (None, self.source_shape):
+                raise PosthocError(
+                    f"the guide takes sources of shape {self.guide.source_shape}, and the model "
+                    f"{self.source_shape or 'none'}."
+                )
+            return self.guide.main, self.guide.label(condition, count), self.guide.source(condition)
         if weight != 1 and not self._classifier_free:
+            key = "source_dropout" if self.source_shape else "label_dropout"
             raise PosthocError(
                 f"guidance {weight:g} needs something to guide by, and this model has no guide and was not "
-                "trained with loss.label_dropout. Give --guide MODEL, or --guide-at TIME for a run."
+                f"trained with loss.{key}. Give --guide MODEL, or --guide-at TIME for a run."
             )
-        return self.main, self.label({}, count)
+        label, source = (
+            self.label({} if self.objective.label_dropout else condition, count),
+            self.source(condition),
+        )
+        if source is not None and self.objective.source_dropout:
+            source = torch.zeros_like(source)
+        return self.main, label, source
 
     def sample(self, seeds: Sequence[int], condition: Batch, settings: DiffusionSettings) -> Tensor:
         self.check_sampling(settings)
@@ -174,18 +232,25 @@ class Diffusion(Task):
 
     def generate(self, noise: Noise, condition: Batch, settings: DiffusionSettings) -> Tensor:
         """The sampler's result, before it is decoded."""
-        label = self.label(condition, len(noise))
-        weaker, weaker_label = self._weaker(condition, len(noise), settings.guidance)
+        label, source = self.label(condition, len(noise)), self.source(condition)
+        weaker, *weaker_inputs = self._weaker(condition, len(noise), settings.guidance)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             main, weight = partial(_predict, self.main, sigma), 1 - settings.guidance_at(sigma)
-            if weaker is self.main:
-                return guide_by_conditions(main, x, label, (weight, weaker_label))
-            return guide(main(x, label), (weight, lambda: _predict(weaker, sigma, x, weaker_label)))
+            if weaker is self.main and source is None:
+                return guide_by_conditions(main, x, label, (weight, weaker_inputs[0]))
+            return guide(main(x, label, source), (weight, lambda: _predict(weaker, sigma, x, *weaker_inputs)))
 
         start, edit = self.start(noise, condition, settings.vae)
         return solve(denoise, start, settings, noise, edit)
 
 
-def _predict(denoiser: nn.Module, sigma: float, x: Tensor, label: Tensor | None) -> Tensor:
-    return denoiser(x, x.new_full((len(x),), sigma), label)
+def _dropped(condition: Tensor | None, share: float, noise: Noise) -> Tensor | None:
+    """Zeros for `share` of the samples. The draw is the same for every kind of condition."""
+    if condition is None or not share:
+        return condition
+    return condition * (noise.uniform("label dropout", *[1] * (condition.ndim - 1)) >= share)
+
+
+def _predict(denoiser: nn.Module, sigma: float, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    return denoiser(x, x.new_full((len(x),), sigma), *inputs)

@@ -75,7 +75,8 @@ def _denoising(model: Model, name: str) -> Diffusion:
 
 def _described(spec: DataSpec) -> str:
     labels = f" with labels of {spec.label_dim} numbers" if spec.label_dim else ""
-    return f"{spec.channels}-channel {spec.kind} of {spec.height}x{spec.width}{labels}"
+    sources = " from {}-channel sources of {}x{}".format(*spec.source) if spec.source else ""
+    return f"{spec.channels}-channel {spec.kind} of {spec.height}x{spec.width}{sources}{labels}"
 
 
 class Distill(Task):
@@ -102,6 +103,7 @@ class Distill(Task):
             start = setup.rebuild_model(self.known.blueprint)
         self.student, self._vae = _denoising(start, self.model.teacher), dict(start.settings)["vae"]
         self.spec, self.noise_shape = self.student.spec, self.student.shape
+        self.source_shape = self.student.source_shape
         self.networks, self.sampled = self.student.networks, self.student.sampled
 
     @classmethod
@@ -130,14 +132,15 @@ class Distill(Task):
         )
 
     def _check_data(self, drawn: DataSpec) -> None:
-        """The data gives the sweep its real images, and the teacher its labels if they are vectors."""
+        """The data gives the sweep its real images, and the teacher its sources and vector labels."""
         spec = self.spec
         sizes = [(one.channels, one.height, one.width, one.frames) for one in (spec, drawn)]
-        if (spec.kind == drawn.kind and sizes[0] != sizes[1]) or drawn.label_dim not in (0, spec.label_dim):
+        conditions_fit = drawn.label_dim in (0, spec.label_dim) and drawn.source == spec.source
+        if (spec.kind == drawn.kind and sizes[0] != sizes[1]) or not conditions_fit:
             raise PosthocError(
                 f"the teacher draws {_described(drawn)}, and the data holds {_described(spec)}. Give the "
                 f"teacher's data, with data.resolution={drawn.height}x{drawn.width} "
-                f"data.channels={drawn.channels}."
+                f"data.channels={drawn.channels}{' and its data.source' * (drawn.source != spec.source)}."
             )
 
     def facts(self) -> dict[str, Any]:
@@ -153,11 +156,15 @@ class Distill(Task):
             )
         return teacher
 
+    @property
+    def _conditioned_by_items(self) -> bool:
+        return bool(self.spec.label_dim or self.source_shape)
+
     def prepare(self, data: Data) -> Data:
         teacher, real = self.teacher(), data.reference
         for model in filter(None, (teacher, teacher.guide)):
             model.task.to(self.device)
-        key = digest(self.known.teacher_hash, real.fingerprint() if self.spec.label_dim else None)
+        key = digest(self.known.teacher_hash, real.fingerprint() if self._conditioned_by_items else None)
         batch = max(1, min(_LARGEST_BATCH, _NUMBERS_AT_ONCE // prod(self.student.shape)))
         pairs = Generated(
             self.spec, key, self.objective.pairs, batch, lambda numbers: self._pairs(teacher, real, numbers)
@@ -165,10 +172,13 @@ class Distill(Task):
         return Data.of(pairs)
 
     def _pairs(self, teacher: Model, real: Dataset, numbers: range) -> Encodings:
-        """Each picture with its label, and the key of the noise that it came from."""
+        """Each picture with its condition, and the key of the noise that it came from."""
         noise, condition = Noise.of(numbers, "pairs", device=self.device), self.condition(numbers)
-        if self.spec.label_dim:
-            condition = {"label": real.load([number % len(real) for number in numbers])["label"]}
+        if self._conditioned_by_items:
+            # The items may be sorted by class, so sources are taken from all over them.
+            spread = len(real) / self.objective.pairs if self.source_shape else 1
+            items = real.load([int(number * spread) % len(real) for number in numbers])
+            condition = {key: items[key] for key in ("label", "source") if key in items}
         task: Any = teacher.task
         with teacher.sampling():
             target = task.generate(noise, condition, teacher.settings)
@@ -187,9 +197,10 @@ class Distill(Task):
 
     def _generate(self, start: Tensor, condition: Batch, edit: Edit | None = None) -> Tensor:
         label, sigmas = self.student.label(condition, len(start)), self.known.sigmas
+        source = self.student.source(condition)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
-            return self.main(x, x.new_full((len(x),), sigma), label)
+            return self.main(x, x.new_full((len(x),), sigma), label, source)
 
         return euler(*begin(denoise, start, [*sigmas, 0.0], edit))
 

@@ -125,7 +125,7 @@ class Forgiving(View):
 
 
 class Flipped(View):
-    """Mirrors half of the samples; a clip is mirrored as a whole."""
+    """Mirrors half of the samples; a clip is mirrored as a whole, and a source with its image."""
 
     def __init__(self, base: Dataset) -> None:
         super().__init__(base)
@@ -134,8 +134,9 @@ class Flipped(View):
     def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
         batch = self.base.load(indices, noise)
         if noise is not None:
-            images, chosen = batch["image"], mirrored(noise)
-            images[chosen] = images[chosen].flip(-1)
+            chosen = mirrored(noise)
+            for key in batch.keys() & {"image", "source"}:
+                batch[key][chosen] = batch[key][chosen].flip(-1)
         return batch
 
     def fingerprint(self) -> str:
