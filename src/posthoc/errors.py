@@ -4,7 +4,8 @@ import difflib
 import importlib
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -20,6 +21,25 @@ class PosthocWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, PosthocWarning, stacklevel=3)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without our warnings, for work that is only a trial, such as a search's poorly represented lengths."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PosthocWarning)
+        yield
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def first_few(items: Sequence[object], shown: int = 1) -> str:
+    """`a, b and 3 more`."""
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(map(str, items[:shown])) + more
 
 
 def printable(text: str) -> str:

@@ -49,6 +49,10 @@ def format_count(count: float) -> str:
     return f"{count:.3g}"
 
 
+def format_calls(calls: int | None) -> str:
+    return "1 call" if calls == 1 else f"{calls} calls"
+
+
 def format_seconds(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_line
 
 MAX_REFERENCES = 1000
 MAX_CHARACTERS = 2**22
@@ -86,7 +86,7 @@ def resolved(values: dict[str, Any]) -> dict[str, Any]:
         tree = OmegaConf.create(_plain_keys(values), flags={"allow_objects": True})
         whole = OmegaConf.to_container(tree, resolve=True)
     except OmegaConfBaseException as error:
-        raise PosthocError(f"{error.full_key}: {str(error).splitlines()[0]}.") from None
+        raise PosthocError(f"{error.full_key}: {first_line(error)}.") from None
     except RecursionError:
         raise PosthocError("the config's ${...} references go round in a circle, or too deep.") from None
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_line
 from posthoc.schema.written import Written, means_none
 
 MAX_DEPTH = 32
@@ -92,7 +92,7 @@ def parse_yaml(text: str, source: object) -> Any:
 
 def _problem(error: Exception, text: str) -> str:
     if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
-        return str(error).splitlines()[0]
+        return first_line(error)
     hint = ""
     if "\\t" in str(error.problem):
         hint = "; indent with spaces, not tabs"

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from posthoc.data.files.stores import Store, suffix_of
+from posthoc.errors import first_few
 
 TABLE_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 CAPTION_SUFFIXES = (".txt", ".caption")
@@ -76,8 +77,5 @@ class Account:
             if reason.warns == warns:
                 groups.setdefault(reason.text, []).append(path.removeprefix(f"{origin}/"))
         return [
-            f"{origin}: left out {', '.join(paths[:_NAMED])}"
-            + (f" and {len(paths) - _NAMED:,} more" if len(paths) > _NAMED else "")
-            + f" ({reason})."
-            for reason, paths in groups.items()
+            f"{origin}: left out {first_few(paths, _NAMED)} ({reason})." for reason, paths in groups.items()
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from posthoc.ema.snapshots import Snapshot
-from posthoc.errors import PosthocError, warn
+from posthoc.errors import PosthocError, first_few, warn
 
 
 def worst_first(snapshots: Sequence[Snapshot], maximize: bool | None = None) -> list[Snapshot]:
@@ -29,7 +29,6 @@ def worst_first(snapshots: Sequence[Snapshot], maximize: bool | None = None) -> 
             )
         maximize = directions.pop()
     if without := [snapshot.path.name for snapshot in snapshots if snapshot not in figures]:
-        more = f" and {len(without) - 1} more" if without[1:] else ""
-        warn(f"left out of the best, for lack of a stored '{names[0]}': {without[0]}{more}.")
+        warn(f"left out of the best, for lack of a stored '{names[0]}': {first_few(without)}.")
     sign = 1 if maximize else -1
     return sorted(figures, key=lambda snapshot: (sign * figures[snapshot].value, snapshot.time))

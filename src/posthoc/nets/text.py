@@ -14,17 +14,16 @@ from posthoc.data.types import Dataset
 from posthoc.devices import to_device
 from posthoc.errors import PosthocError, require, warn
 from posthoc.storage.hashing import digest, weights_fingerprint
-from posthoc.storage.pretrained import load_network, load_part
+from posthoc.storage.pretrained import MODEL_FILES, load_network, load_part
 from posthoc.storage.remote import localise
 
 DEFAULT_ENCODER, DEFAULT_LENGTH = "google/flan-t5-base", 64
-_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "pytorch_model*.bin")
 _REMEMBERED = 256
 
 
 def _load(name: str) -> tuple[Any, Any]:
     transformers = require("transformers", "transformers", "A text encoder")
-    folder, what = localise(name, only=_FILES), f"the text encoder {name}"
+    folder, what = localise(name, only=MODEL_FILES), f"the text encoder {name}"
     if not (folder / "config.json").is_file():
         raise PosthocError(f"{name} is not a transformers model folder: it has no config.json.")
     config = load_part(transformers, "AutoConfig", folder, what)

@@ -11,6 +11,7 @@ from typing import Any
 from posthoc.errors import PosthocError, printable
 from posthoc.search.evaluation import Name
 from posthoc.storage.replacing import Recogniser, check_output, replacing
+from posthoc.units import format_calls
 
 Record = Mapping[str, Any]
 _COLUMNS = (
@@ -56,7 +57,7 @@ def _label(row: Record) -> str:
     name = " ".join(printable(row["model"]).split())
     name = name if len(name) <= _LONGEST_LABEL else f"...{name[-_LONGEST_LABEL:]}"
     agreement = f", {row['agreement']:.0%} agreement" if "agreement" in row else ""
-    return f"{name}\n{row['calls']} call{'s' * (row['calls'] != 1)}{agreement}"
+    return f"{name}\n{format_calls(row['calls'])}{agreement}"
 
 
 def _write_plot(record: Record, path: Path, suffix: str) -> None:

@@ -10,6 +10,7 @@ from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Z95, Estimate
 from posthoc.search.proposals import Proposer, Trial
 from posthoc.search.space import CALLS, LENGTH, Candidate, Space, Values
+from posthoc.units import format_calls
 
 _EXPLORING_SHARE, _CHEAPER_SHARE = 0.62, 0.1
 """Of the budget: for the first round, and for races among cheaper settings. The main race has the rest."""
@@ -112,7 +113,7 @@ class Search:
             for level, entrants in cheaper.items():
                 if level < (best.calls or 0):
                     leader = self.race(entrants, size, min(self.spent + share, limit))
-                    roles[f"best at {level} call{'s' * (level > 1)}"] = leader
+                    roles[f"best at {format_calls(level)}"] = leader
             if (refined := self._with_groups(best, size)) != best:
                 roles["per group"] = refined
         return roles

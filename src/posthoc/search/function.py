@@ -14,7 +14,7 @@ from posthoc.config.sweep import DEFAULT_STDS, DEFAULT_TIMES, SweepConfig
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import DEFAULT_MEMORY, WeightCache
 from posthoc.ema.profiles import MixedProfile
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, quietly
 from posthoc.search import store
 from posthoc.search.checkpoints.objective import Objective
 from posthoc.search.checkpoints.pool import Average, Pool
@@ -23,7 +23,7 @@ from posthoc.search.checkpoints.scores.function import Function, FunctionScore
 from posthoc.search.checkpoints.search import LAST
 from posthoc.search.checkpoints.steps import DEFAULT_PASSES, FEWEST_SCORED, CheckpointSweep
 from posthoc.search.engine import Budget, Search
-from posthoc.search.record import Recorder, check_scores_differ, quietly
+from posthoc.search.record import Recorder, check_scores_differ
 from posthoc.search.results import write_results
 from posthoc.search.space import (
     TIME,

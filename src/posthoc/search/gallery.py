@@ -19,7 +19,7 @@ from posthoc.search.scoring import Scorer
 from posthoc.search.space import LENGTH, Candidate, Space
 from posthoc.search.trials import Trials
 from posthoc.search.verdict import Verdict
-from posthoc.units import format_count, format_seconds
+from posthoc.units import format_calls, format_count, format_seconds
 
 _REAL_ITEMS_SEARCHED = 256
 
@@ -92,7 +92,7 @@ def gallery_of(trials: Trials, space: Space, verdict: Verdict) -> Gallery:
 
 
 def _with_calls(role: str, candidate: Candidate) -> str:
-    return ", ".join(filter(None, [role, f"{candidate.calls} call{'s' * (candidate.calls != 1)}"]))
+    return ", ".join(filter(None, [role, format_calls(candidate.calls)]))
 
 
 def _other_lengths(winner: Candidate, space: Space, count: int) -> dict[str, Candidate]:

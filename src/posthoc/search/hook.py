@@ -10,12 +10,11 @@ from posthoc.config.scoring import find_features, find_metric
 from posthoc.config.sweep import ScoreConfig, SweepConfig
 from posthoc.config.targets import Importer
 from posthoc.data.sources import Data
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, quietly
 from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.features import FeatureChoice
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.registry import metric_named
-from posthoc.search.record import quietly
 from posthoc.search.scoring import SEARCH_SEEDS, Judge, Scorer, check_scorable
 from posthoc.tasks.model import Model
 from posthoc.training.hooks import Hook, Training

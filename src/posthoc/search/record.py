@@ -1,14 +1,12 @@
 """A search and its verdict as the plain values of `sweep.json`."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from posthoc.ema.collection import SnapshotSet
-from posthoc.errors import PosthocError, PosthocWarning
+from posthoc.errors import PosthocError, quietly
 from posthoc.models.choice import SWEEP_FORMAT, SWEEP_VERSION
 from posthoc.search.engine import Outcome, Search
 from posthoc.search.space import Candidate
@@ -16,14 +14,6 @@ from posthoc.search.verdict import Verdict
 
 Record = dict[str, Any]
 _POOR_RECONSTRUCTION = 0.3
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """A search tries lengths that the snapshots represent poorly. It reports that once, for the winner."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PosthocWarning)
-        yield
 
 
 def check_scores_differ(record: Record) -> None:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from posthoc import distributed
+from posthoc.errors import quietly
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.run import StoredRun
 from posthoc.search.engine import Outcome
 from posthoc.search.panel import Panel
-from posthoc.search.record import quietly
 from posthoc.search.scoring import SEARCH_SEEDS
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore

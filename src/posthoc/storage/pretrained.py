@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from posthoc import progress
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_line
 from posthoc.storage.remote import check_asked
 
 if TYPE_CHECKING:
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Source = str | os.PathLike[str]
+MODEL_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "pytorch_model*.bin")
+"""What a transformers model and its tokenizer need of a Hub repository."""
 _SECONDS_TO_ANSWER = 10
 _WORTH_A_MESSAGE = 10**7
 
@@ -44,8 +46,7 @@ def load_part(library: ModuleType, kind: str, source: Source, what: str, **optio
         with quiet(library):
             return getattr(library, kind).from_pretrained(source, **options)
     except Exception as error:  # Damaged files raise the errors of several libraries.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise PosthocError(f"cannot load {what}: {reason}") from error
+        raise PosthocError(f"cannot load {what}: {first_line(error)}") from error
 
 
 def load_network(
@@ -92,7 +93,7 @@ def pretrained_file(source: str, name: str) -> Path:
     except PosthocError:
         raise
     except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = first_line(error)
         raise PosthocError(f"{source} is no folder here, and the Hub did not provide it: {reason}") from error
 
 

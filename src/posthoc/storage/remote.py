@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from posthoc import progress
-from posthoc.errors import PosthocError, require
+from posthoc.errors import PosthocError, first_line, require
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
 
@@ -223,8 +223,7 @@ def from_hub(name: str, only: Sequence[str] = ("*",)) -> Path:
         except (OSError, ValueError):
             if isinstance(error, PosthocError):
                 raise error from None
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            message = f"{name} does not exist here, and the Hub did not provide it: {reason}"
+            message = f"{name} does not exist here, and the Hub did not provide it: {first_line(error)}"
             raise PosthocError(message) from error
     if not (folder / inner).exists():
         raise PosthocError(f"the Hub repository {parts['repository']} has no '{inner}'.")

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from posthoc import progress
-from posthoc.errors import PosthocError, warn
+from posthoc.errors import PosthocError, first_few, warn
 from posthoc.storage.atomic import aside_folder, recover, staged, write_errors
 
 Recogniser = Callable[[Path], object]
@@ -83,8 +83,7 @@ def replacing_together(
                 warn(f"{path} {doubt}, so it was moved to {aside / path.name}.")
         replaced = [path for path in paths if path.is_file() or any(path.glob("*"))]
     if replaced:
-        more = f" and {len(replaced) - 1} more" if replaced[1:] else ""
-        progress.message(f"Replaced the earlier {replaced[0]}{more}.")
+        progress.message(f"Replaced the earlier {first_few(replaced)}.")
 
 
 def _doubt(path: Path, draft: Path, ours: Recogniser, members: Sequence[str]) -> str | None:

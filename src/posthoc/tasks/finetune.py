@@ -8,7 +8,6 @@ import torch
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from posthoc.data.encoded import weights_fingerprint
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
@@ -17,6 +16,7 @@ from posthoc.methods.guidance import guide_by_conditions
 from posthoc.methods.pixels import from_pixels, to_pixels
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
+from posthoc.storage.hashing import weights_fingerprint
 from posthoc.tasks.base import Setup, Task
 from posthoc.tasks.families.base import Text
 from posthoc.tasks.labels import with_prompts

@@ -8,7 +8,6 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from posthoc.data.encoded import weights_fingerprint
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, warn
@@ -18,6 +17,7 @@ from posthoc.nets.sizes import Width
 from posthoc.nets.uvit import Adapter
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
+from posthoc.storage.hashing import weights_fingerprint
 from posthoc.storage.remote import localise
 from posthoc.storage.text import read_json
 from posthoc.tasks.base import Setup, Task

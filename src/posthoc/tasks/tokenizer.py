@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from posthoc import distributed
-from posthoc.data.encoded import encode_images, weights_fingerprint
+from posthoc.data.encoded import encode_images
 from posthoc.data.parallel import chunks
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset
@@ -18,6 +18,7 @@ from posthoc.nets.gan import Discriminator, PyramidConfig
 from posthoc.nets.vq import Autoencoder, AutoencoderConfig
 from posthoc.schema import Count, Section
 from posthoc.seeding import Noise
+from posthoc.storage.hashing import weights_fingerprint
 from posthoc.tasks.adversary import DISCRIMINATOR, AdversarialLoss, Adversary
 from posthoc.tasks.base import Setup, Task
 from posthoc.tasks.model import Model

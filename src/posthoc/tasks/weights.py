@@ -4,11 +4,11 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor, nn
 
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_few
 
 
 def _some(names: list[str]) -> str:
-    return f"'{names[0]}'" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    return first_few([f"'{name}'" for name in names])
 
 
 def _prefix_hint(missing: list[str], unknown: list[str]) -> str:

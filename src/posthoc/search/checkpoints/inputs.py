@@ -11,9 +11,8 @@ from posthoc.ema.foreign import ReadOptions
 from posthoc.ema.profiles import PLAIN
 from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, check_alike, parse_snapshot_name
 from posthoc.ema.survey import SNAPSHOTS, survey_folder
-from posthoc.errors import PosthocError, warn
+from posthoc.errors import PosthocError, quietly, warn
 from posthoc.search.checkpoints.names import ADAPTER_CONFIG, config_in, model_names
-from posthoc.search.record import quietly
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """How the names of BatchNorm's buffers end."""

@@ -15,9 +15,9 @@ from posthoc.ema.point import Point, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.writing import output_suffix, write_average
+from posthoc.errors import quietly
 from posthoc.search.checkpoints.inputs import STATISTICS
 from posthoc.search.checkpoints.names import model_names
-from posthoc.search.record import quietly
 from posthoc.search.space import Candidate
 from posthoc.storage.layout import Entry
 from posthoc.storage.tensors import read_entries

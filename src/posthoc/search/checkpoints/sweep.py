@@ -21,13 +21,13 @@ from posthoc.search.checkpoints.names import ADAPTER_CONFIG
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.scores.base import Score
 from posthoc.search.checkpoints.scores.function import Function
-from posthoc.search.checkpoints.scores.pretrained import MODEL_FILES
 from posthoc.search.checkpoints.scores.table import Request
 from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep
 from posthoc.search.record import Record
 from posthoc.search.results import write_results
 from posthoc.search.verdict import Verdict
 from posthoc.storage.lock import sole_writer
+from posthoc.storage.pretrained import MODEL_FILES
 from posthoc.storage.remote import localise
 from posthoc.storage.replacing import check_apart, check_output
 from posthoc.tasks.pipeline import Pipeline, is_pipeline

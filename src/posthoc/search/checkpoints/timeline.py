@@ -11,9 +11,8 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import Point
 from posthoc.ema.profiles import PLAIN, MixedProfile, Profile
 from posthoc.ema.ranking import worst_first
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, quietly
 from posthoc.search.checkpoints.pool import Average
-from posthoc.search.record import quietly
 
 SHORTEST_STD, LONGEST_STD = 0.01, 0.28
 _MOST_LISTED = 6

@@ -9,10 +9,8 @@ from posthoc.checkpoints.opening import open_checkpoint
 from posthoc.errors import PosthocError, require
 from posthoc.search.checkpoints.names import ADAPTER_CONFIG, config_in
 from posthoc.search.checkpoints.scores.base import Trial
-from posthoc.storage.pretrained import load_network, load_part
+from posthoc.storage.pretrained import MODEL_FILES, load_network, load_part
 from posthoc.storage.remote import localise
-
-MODEL_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "pytorch_model*.bin")
 
 
 class Pretrained:
