@@ -205,7 +205,7 @@ class Launch:
             self.config = config.model_copy(update={"sweep": config.sweep.replace(enabled=False)})
         if self.config.sweep.enabled:
             check_sweep(self.config, model, data, self.importer, self.chosen)
-            if config.sweep.metric != "loss" and config.blueprint(data.spec).targets():
+            if not config.sweep.by_loss and config.blueprint(data.spec).targets():
                 # The user's own sampler might otherwise first run, and fail, when training is over.
                 with torch.random.fork_rng(devices=[]), suppress(NotFinite):
                     ((_, _),) = model.batches([0], Scorer(model, data).condition([0]))

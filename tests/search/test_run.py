@@ -9,6 +9,7 @@ from tiny import DIGITS
 
 import posthoc
 from posthoc.ema.point import Point
+from posthoc.metrics.standard import Loss
 from posthoc.models.open import load, open_run
 from posthoc.search.run import RunSweep, sweep_run
 from posthoc.search.space import Candidate
@@ -212,6 +213,14 @@ def test_held_out_loss_alone_samples_only_the_pictures(cli, run, drawn):
     assert set(drawn) == {0}
     assert {row["at"] for row in record["rounds"][0]} == {768, 1536}
     assert record["winner"]["at"] == 1536
+
+
+def test_any_metric_of_losses_leaves_the_sampler_out_of_the_search(run):
+    class OwnLoss(Loss):
+        name = "own-loss"
+
+    axes = RunSweep.prepare(open_run(run), metric=OwnLoss()).space.axes
+    assert [axis.name for axis in axes] == ["EMA length", "stopping point"]
 
 
 def test_a_time_limit_sets_the_budget_and_the_tables_are_printed(cli, run):

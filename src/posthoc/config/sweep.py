@@ -16,7 +16,7 @@ from pydantic import (
 from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
 from posthoc.metrics.features import check_features, names_code
-from posthoc.metrics.registry import metric_named
+from posthoc.metrics.registry import METRICS, metric_named
 from posthoc.schema import Bytes, Count, Location, PositiveCount, Seconds, Section
 from posthoc.training.config import Std
 from posthoc.units import parse_count
@@ -102,6 +102,11 @@ class SweepConfig(Section):
     memory: Bytes = DEFAULT_MEMORY
     """Reconstructed weights that each rank keeps for use again."""
 
+    @property
+    def by_loss(self) -> bool:
+        """Whether the metric reads held-out losses. A FILE.py:NAME tells that only once it is imported."""
+        return self.metric in METRICS and METRICS[self.metric].rows == "losses"
+
     def without_old_defaults(self, chosen: Collection[str]) -> Self:
         """`chosen` has the keys that the user set."""
         if self.guide_times is None:  # Not one of the first release's, which spelled out all its keys.
@@ -115,7 +120,7 @@ class SweepConfig(Section):
 
     @model_validator(mode="after")
     def _loss_sees_no_sampler(self) -> Self:
-        if self.metric == "loss" and (self.guidance or self.guide or self.options):
+        if self.by_loss and (self.guidance or self.guide or self.options):
             raise ValueError("held-out loss cannot see guidance or other sampler settings. Use metric=mmd.")
         return self
 

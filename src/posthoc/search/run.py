@@ -90,13 +90,17 @@ def check_sweep(
     """Refuse, before any training, a sweep that could not be run after it."""
     sweep = config.sweep.without_old_defaults(chosen)
     check_scorable(sweep, data, model.task)
-    Budget(sweep.budget or DEFAULT_BUDGET, FEWEST_IMAGES)
+    _budget_of(sweep)
     find_features(sweep.features, importer)
-    if sweep.metric != "auto":
-        find_metric(sweep.metric, importer)
+    by_loss = sweep.metric != "auto" and find_metric(sweep.metric, importer).rows == "losses"
     times = [config.train.samples // 2, config.train.samples]
     snap_times(sweep.times or (), times)
-    sampler_space(Space((), {}), sweep, model, times, chosen)
+    sampler_space(Space((), {}), sweep, model, times, chosen, by_loss)
+
+
+def _budget_of(config: SweepConfig) -> Budget:
+    """It refuses one that is too small."""
+    return Budget(config.budget or DEFAULT_BUDGET, FEWEST_IMAGES)
 
 
 def _check_out(run: StoredRun, out: Path) -> None:
@@ -126,6 +130,7 @@ class RunSweep:
     """None where `config.reference` stands in for it."""
     panel: Panel
     space: SamplerSpace
+    budget: Budget
     guide: Model | None
     others: dict[str, Model]
 
@@ -137,20 +142,19 @@ class RunSweep:
         config, data = _config_and_data(run, ref)
         model = run.template.with_settings(precision=config.precision or run.template.precision)
         check_scorable(config, data, model.task)
-        Budget(config.budget or DEFAULT_BUDGET, FEWEST_IMAGES)
+        budget = _budget_of(config)
         guide = placed(open_base(config.guide), run.device) if config.guide else None
-        # A cost that this command names outranks the steps that were set for training.
-        freed = {"sample.steps"} - run.overridden if "sweep.calls" in run.overridden else set()
-        space = sampler_space(
-            weights_space(run, config), config, model, run.snapshots.times, run.chosen - freed
-        )
         scorer = Scorer(model, data, config.batch)
         panel = Panel(config, scorer, model, scoring_importer(run, config), metric, features)
+        # A cost that this command names outranks the steps that were set for training.
+        freed = {"sample.steps"} - run.overridden if "sweep.calls" in run.overridden else set()
+        weights, chosen = weights_space(run, config), run.chosen - freed
+        space = sampler_space(weights, config, model, run.snapshots.times, chosen, panel.by_loss)
         panel.check()
         others = {role: placed(other, run.device) for role, other in model.task.other_models().items()}
         compared = {role: Candidate(BASE, calls=other.calls, other=role) for role, other in others.items()}
         space = replace(space, baselines=space.baselines | compared)
-        return cls(run, config, data, panel, space, guide, others)
+        return cls(run, config, data, panel, space, budget, guide, others)
 
     def trials(self, cache: Path | None) -> Trials:
         self.run.keep_weights(self.config.memory)
@@ -165,7 +169,7 @@ class RunSweep:
             space, screen = screened(space, lambda some: trials.screen(some, config.screen_images))  # type: ignore[assignment]
         # On the search's few samples, a limit as tight as the final one would only add noise.
         self._set_limits(trials, list(space.baselines.values())[:1])
-        return Search(space, trials.measure, self._budget(trials)), screen
+        return Search(space, trials.measure, self._fitted_budget(trials)), screen
 
     def verdict(self, search: Search, trials: Trials) -> Verdict:
         def judge(finalists: Any) -> list[Outcome]:
@@ -180,10 +184,11 @@ class RunSweep:
             own = [one for one in baselines if one.point != BASE]
             self.panel.set_limits(progress.each(trials.final(own), "baselines", len(own)))
 
-    def _budget(self, trials: Trials) -> Budget:
+    def _fitted_budget(self, trials: Trials) -> Budget:
+        """In whole rounds of the classes or the held-out items, and within the time limit."""
         config, panel, space = self.config, self.panel, self.space
         unit = len(panel.scorer.held_out or ()) if panel.by_loss else len(panel.model.task.spec.classes)
-        budget = Budget(config.budget or DEFAULT_BUDGET, FEWEST_IMAGES, unit=unit or 1)
+        budget = replace(self.budget, unit=unit or 1)
         if (limit := config.time_limit) is None:
             return budget
         usual = space.costed(self.run.point(), {})

@@ -111,10 +111,18 @@ class SamplerSpace(Space):
 
 
 def sampler_space(
-    weights: Space, config: SweepConfig, model: Model, times: Sequence[int], chosen: Collection[str]
+    weights: Space,
+    config: SweepConfig,
+    model: Model,
+    times: Sequence[int],
+    chosen: Collection[str],
+    by_loss: bool,
 ) -> SamplerSpace:
-    """Add the sampler's axes to those of `weights`. `chosen` has the config keys that the user set."""
-    offered = _offered(config, model, chosen) if config.metric != "loss" else {}
+    """Add the sampler's axes to those of `weights`, unless the metric is a loss, which cannot see them.
+
+    `chosen` has the config keys that the user set.
+    """
+    offered = {} if by_loss else _offered(config, model, chosen)
     fixed = {name: Axis(name, values).value(0) for name, values in offered.items() if _is_single(values)}
     fixed |= {axis.name: axis.value(0) for axis in weights.axes if not axis.is_free}
     steps = _steps_that_cost(model, offered.get("steps"))
@@ -123,7 +131,7 @@ def sampler_space(
     axes = list(weights.axes)
     special = {"guidance", "guidance_interval", *(["steps"] if steps else [])}
     axes += [Axis(name, values) for name, values in offered.items() if name not in special]
-    if config.metric != "loss":
+    if not by_loss:
         axes += _guidance_axes(config, model, offered, times, chosen)
     if steps and most_calls:
         fewest = max(1, int(most_calls * _CHEAPEST_SHARE))

@@ -63,9 +63,9 @@ def default_batch(model: Model) -> int:
 
 def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
     """Refuse, before any training, a sweep that could not be run after it."""
-    if config.metric == "loss" and not task.has_held_out_loss:
+    if config.by_loss and not task.has_held_out_loss:
         raise PosthocError("this task has no loss that compares its candidates. Set sweep.metric=auto.")
-    if config.metric == "loss" and (data is None or data.held_out is None):
+    if config.by_loss and (data is None or data.held_out is None):
         raise PosthocError("sweep.metric=loss needs held-out data. Set data.holdout, for instance to 0.1.")
     if data and (reason := why_no_reference(config, data)):
         raise PosthocError(reason)
@@ -73,7 +73,7 @@ def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
 
 def why_no_reference(config: SweepConfig, data: Data) -> str | None:
     """Why samples cannot be scored against this data, if they are to be."""
-    if config.metric == "loss" or config.reference:
+    if config.by_loss or config.reference:
         return None
     if data.spec.kind != "pixels":
         return (
