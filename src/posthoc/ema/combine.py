@@ -15,7 +15,7 @@ from posthoc.ema.blocks import Block, Group, Reader, Tally, cut
 from posthoc.ema.checksums import CHUNK
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.sums import CpuSums, Sums
-from posthoc.storage.layout import DamagedFile, Files
+from posthoc.storage.layout import Files, NotFiniteTensor
 
 Progress = Callable[[float], None]  # is told the share of the work that is done
 Write = Callable[[int, str, int, np.ndarray], None]  # takes an output, a tensor, a first element and bits
@@ -73,7 +73,7 @@ class _Worker:
         if changing.size:
             worst = int(np.abs(values[:, changing[0]]).argmax())  # NaN counts as the largest.
             name = [piece.name for piece in block.pieces if piece.column <= columns[changing[0]]][-1]
-            raise DamagedFile(reader.snapshots[worst].path, f"its tensor '{name}' holds inf or NaN")
+            raise NotFiniteTensor.named(reader.snapshots[worst].path, name)
         sums[:, columns] = values[0]
         parts = [
             floats.encode(sums[:, at : at + size], block.dtype, name) for name, _, size, at in block.pieces

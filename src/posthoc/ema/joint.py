@@ -8,7 +8,7 @@ from posthoc.checkpoints.adapters import LoraPair
 from posthoc.checkpoints.coupled import SpectralNorm
 from posthoc.ema.lora import average_products, leading_singular, split_core, through_middle
 from posthoc.ema.plans import Plan
-from posthoc.storage.layout import DamagedFile
+from posthoc.storage.layout import NotFiniteTensor
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +35,7 @@ class JointAverages:
     def _finite(self, index: int, name: str) -> "Tensor":
         tensor = self._read(index, name)
         if not tensor.isfinite().all():
-            raise DamagedFile(self._sources[index].path, f"its tensor '{name}' holds inf or NaN")
+            raise NotFiniteTensor.named(self._sources[index].path, name)
         return tensor
 
     def _all(self, name: str) -> list["Tensor"]:

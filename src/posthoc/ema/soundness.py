@@ -8,7 +8,7 @@ import numpy as np
 from posthoc.ema import floats
 from posthoc.ema.blocks import Reader
 from posthoc.ema.snapshots import Snapshot
-from posthoc.storage.layout import DamagedFile, Files
+from posthoc.storage.layout import Files, NotFiniteTensor
 
 # The magnitudes from which float8's bits are not finite.
 _FLOAT8_LIMITS = {"float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C}
@@ -37,4 +37,4 @@ def check_sound(snapshot: Snapshot, run: Sequence[Snapshot]) -> None:
         reader.tally.check([snapshot])
         for name, found in infinities.items():
             if found and any(_infinities(Reader([other], files), name) != found for other in run):
-                raise DamagedFile(snapshot.path, f"its tensor '{name}' holds inf or NaN")
+                raise NotFiniteTensor.named(snapshot.path, name)

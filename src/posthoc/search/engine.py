@@ -8,7 +8,7 @@ from itertools import cycle, islice
 from posthoc import distributed, progress
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Z95, Estimate
-from posthoc.search.proposals import Proposer, Trial
+from posthoc.search.proposals import Observation, Proposer
 from posthoc.search.space import CALLS, LENGTH, Candidate, Space, Values
 from posthoc.units import format_calls
 
@@ -236,7 +236,7 @@ class Search:
 
     def _proposed(self, costs: Sequence[int | None], size: int) -> list[Values]:
         trials = [
-            Trial(self.values[candidate], outcome.value, _worst_excess(outcome))
+            Observation(self.values[candidate], outcome.value, _worst_excess(outcome))
             for candidate, outcome in self.rounds[size].items()
         ]
         found: dict[Candidate, Values] = {}

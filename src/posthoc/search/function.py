@@ -21,8 +21,8 @@ from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.scores.base import Score, Trial
 from posthoc.search.checkpoints.scores.function import Function, FunctionScore
 from posthoc.search.checkpoints.search import LAST
-from posthoc.search.checkpoints.steps import DEFAULT_PASSES, FEWEST_SCORED, CheckpointSweep
-from posthoc.search.engine import Budget, Search
+from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep, budget_for
+from posthoc.search.engine import Search
 from posthoc.search.record import Recorder, check_scores_differ
 from posthoc.search.results import write_results
 from posthoc.search.space import (
@@ -133,20 +133,14 @@ def sweep(
         if is_open and found.snapshots[0].kind == "checkpoint":
             result = _among_averages(found, scorer, rows, config.budget)
         else:
-            result = _among_lengths(
-                found, _space(found, config, options, groups), scorer, rows, config.budget
-            )
+            space = _space(found, config, options, groups)
+            result = _among_lengths(found, space, scorer, rows, config.budget)
     if out is not None:
-        distributed.on_rank0(lambda: _write(result, Path(out)))
+        best, write = Path(out, "best.safetensors"), partial(write_tensors, tensors=result.weights)
+        distributed.on_rank0(lambda: write_results(best, write, result.record, Path(out)))
         # What the user's function reads may change unseen, so only an interrupted sweep keeps its scores.
         rows.clear()
     return result
-
-
-def _budget(score: Score, total: int) -> Budget:
-    if score.examples is None:
-        return Budget(total, most=1)
-    return Budget(total, min(FEWEST_SCORED, score.searched), score.searched)
 
 
 def _among_lengths(
@@ -165,9 +159,8 @@ def _among_lengths(
         rows,
         lambda some: cache.expect(one.point for one in some),
     )
-    search = Search(
-        space, objective.measure, _budget(score, budget or _DEFAULT_CALLS * (score.searched or 1))
-    )
+    total = budget or _DEFAULT_CALLS * (score.searched or 1)
+    search = Search(space, objective.measure, budget_for(score, total))
     verdict = decide(space, search.run(), objective.judge)
     metric = {"name": score.name, "title": score.title}
     record = Recorder(found, objective.sign).record(
@@ -184,11 +177,12 @@ def _among_averages(
     found: SnapshotSet, score: Score, rows: store.RowStore, budget: int | None
 ) -> SweepResult:
     sweep = CheckpointSweep(Pool([found]), score, rows)
-    verdict, record = sweep.run(_budget(score, budget) if budget else sweep.budget(DEFAULT_PASSES))
+    verdict, record = sweep.run(budget_for(score, budget) if budget else sweep.budget(DEFAULT_PASSES))
     winner = verdict.winner
     assert isinstance(winner, Average)
-    for row in record["final"]:  # The last checkpoint goes by this role in every other sweep.
-        row["roles"] += ["plain"] * (LAST in row["roles"])
+    for row in record["final"]:
+        if LAST in row["roles"]:
+            row["roles"].append("plain")  # Its role in every other sweep.
     std = winner.point.std
     if isinstance(mixture := winner.point.length, MixedProfile):
         places = [found.plain_times.index(time) for time, _ in mixture.coefficients]
@@ -196,13 +190,4 @@ def _among_averages(
         std = line.power(line.std_of(places[0], places[-1]), places[-1]).point.std
     return SweepResult(
         std, winner.point.at, {}, record["winner"]["score"], sweep.pool.weights(winner), record
-    )
-
-
-def _write(result: SweepResult, folder: Path) -> None:
-    from posthoc.search.report import render_report  # matplotlib takes half a second to import
-
-    page = render_report(folder.resolve().name, result.record)
-    write_results(
-        folder / "best.safetensors", lambda path: write_tensors(path, result.weights), result.record, page
     )

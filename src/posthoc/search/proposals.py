@@ -28,7 +28,9 @@ _FITTING_STEPS = 30
 
 
 @dataclass(frozen=True)
-class Trial:
+class Observation:
+    """A trial as the proposer sees it."""
+
     values: Values
     score: float
     """Lower is better."""
@@ -68,7 +70,7 @@ class Proposer:
                 }
                 yield values | cost | (weights if turn == 1 else {}) | dict(zip(kinds, choice, strict=True))
 
-    def propose(self, trials: Sequence[Trial], costs: Sequence[int | None]) -> list[Iterator[Values]]:
+    def propose(self, trials: Sequence[Observation], costs: Sequence[int | None]) -> list[Iterator[Values]]:
         """For each place in a batch, values from the most promising down. A cost pins the place's calls."""
         tried = self._encode([trial.values for trial in trials])
         posterior, draws = _fit(tried, trials), {}
@@ -88,7 +90,7 @@ class Proposer:
             score, excess = (mean + root @ self.random.normal(size=mean.shape)).T
             yield map(pool.__getitem__, np.lexsort((score, np.maximum(excess, 0), last)))
 
-    def _pool(self, trials: Sequence[Trial], cost: int | None) -> list[Values]:
+    def _pool(self, trials: Sequence[Observation], cost: int | None) -> list[Values]:
         ranked = sorted(trials, key=lambda trial: trial.score)
         parents = [*ranked[: _PARENTS // 2], *[trial for trial in ranked if trial.excess <= 0][:_PARENTS]]
         if cost is None:
@@ -138,7 +140,7 @@ def _shift(axis: Axis, values: Values) -> float:
 
 
 def _fit(
-    inputs: np.ndarray, trials: Sequence[Trial]
+    inputs: np.ndarray, trials: Sequence[Observation]
 ) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """From inputs to the means (N, 2) of the score and the excess, and the covariance that both have."""
     from sklearn.gaussian_process import GaussianProcessRegressor

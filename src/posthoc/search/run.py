@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -28,7 +29,7 @@ from posthoc.search.engine import Budget, Outcome, Search
 from posthoc.search.gallery import facts_of, gallery_of
 from posthoc.search.panel import Panel, scoring_importer
 from posthoc.search.record import Record, Recorder
-from posthoc.search.results import write_results
+from posthoc.search.results import check_results_folder, write_results
 from posthoc.search.sampler_space import SamplerSpace, sampler_space
 from posthoc.search.scoring import Scorer, check_scorable
 from posthoc.search.space import Candidate, Space, snap_times
@@ -62,25 +63,21 @@ def sweep_run(
     with ExitStack() as stack:
         sweep = RunSweep.prepare(run, ref, metric, features)
         for path in dict.fromkeys([home.resolve(), folder.resolve()]):
-            distributed.on_rank0(lambda: stack.enter_context(sole_writer(path)))  # noqa: B023
+            distributed.on_rank0(partial(stack.enter_context, sole_writer(path)))
         trials = sweep.trials(home / store.FOLDER)
         search, screen = sweep.search(trials)
         verdict = sweep.verdict(search, trials)
         record = sweep.record(search, screen, verdict, folder)
         gallery = gallery_of(trials, search.space, verdict)
-        winner = _with_scores(trials.model(verdict.winner), record)
+        winner, metrics = _with_scores(trials.model(verdict.winner), record), run.folder.read_metrics()
         clips = min(sweep.config.final_images, _COLOUR_CLIPS)
         if colours := colours_of_model(winner, sweep.panel.scorer, clips, _COLOUR_CLIPS):
             record["colour_similarity"] = colours
         record["seconds"] = round(monotonic() - began, 1)
 
-        def write() -> None:
-            from posthoc.search.report import render_report  # matplotlib takes half a second to import
-
-            page = render_report(run.folder.path.resolve().name, record, gallery, run.folder.read_metrics())
-            write_results(folder / "best", winner.save, record, page)
-
-        distributed.on_rank0(write)
+        distributed.on_rank0(
+            lambda: write_results(folder / "best", winner.save, record, run.folder.path, gallery, metrics)
+        )
     return record
 
 
@@ -104,14 +101,10 @@ def _budget_of(config: SweepConfig) -> Budget:
 
 
 def _check_out(run: StoredRun, out: Path) -> None:
-    inside = out.resolve().is_relative_to(run.folder.path.resolve())
     own = (run.folder.snapshots, run.folder.checkpoints, run.folder.frozen, run.folder.best)
-    if inside and any(out.resolve().is_relative_to(path.resolve()) for path in own):
+    if any(out.resolve().is_relative_to(path.resolve()) for path in own):
         raise PosthocError(f"{out} lies inside a part of the run. Choose another --out.")
-    if out.exists() and not out.is_dir():
-        raise PosthocError(f"{out} is a file, and --out takes a folder.")
-    if not inside and (out / run.folder.blueprint.name).exists():
-        raise PosthocError(f"{out} holds another run. Choose another --out.")
+    check_results_folder(out, run.folder.path)
 
 
 def _with_scores(model: Model, record: Record) -> Model:
@@ -238,15 +231,8 @@ class RunSweep:
         point, end = winner.point, ["--seeds", "0-63", "--out", "samples"]
         if point.groups:  # They have no flag, but `best/` carries them.
             return shlex.join(["posthoc", "sample", str(folder), *end])
-        words = [
-            "posthoc",
-            "sample",
-            str(self.run.folder.path),
-            "--std",
-            str(point.std or "plain"),
-            "--at",
-            str(point.at),
-        ]
+        words = ["posthoc", "sample", str(self.run.folder.path)]
+        words += ["--std", str(point.std or "plain"), "--at", str(point.at)]
         own = self.panel.model.settings.model_dump(mode="json")
         overridden = {name: value for name, value in own.items() if f"sample.{name}" in self.run.overridden}
         for name, value in (overridden | winner.settings).items():

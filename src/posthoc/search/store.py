@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ FOLDER = "sweep-cache"
 _FORMAT = {"format": "posthoc-sweep-cache", "version": "2"}
 _ENTRY = re.compile(r"[0-9a-f]{8}-[0-9a-f]{32}-\d+\.safetensors")
 _CHUNK = 2000
+
+T = TypeVar("T")
 
 
 def _digest(value: Any) -> str:
@@ -58,7 +61,20 @@ class RowStore:
     def _name(self, series: Any, start: int) -> str:
         return f"{self._identity[:8]}-{_digest([self._identity, series])}-{start}.safetensors"
 
-    def has(self, series: Any, count: int) -> bool:
+    def rows_of_each(
+        self,
+        items: Sequence[T],
+        series_of: Callable[[T], Any],
+        count: int,
+        compute: Callable[[T, range], Tensor],
+        expect: Callable[[list[T]], object],
+    ) -> Iterator[Tensor]:
+        """`rows` for one item after another. `expect` is first told all those that need computing."""
+        expect([item for item in items if not self._has(series_of(item), count)])
+        for item in items:
+            yield self.rows(series_of(item), count, partial(compute, item))
+
+    def _has(self, series: Any, count: int) -> bool:
         start = 0
         while start < count and (piece := self._read(self._name(series, start))) is not None:
             start += len(piece)

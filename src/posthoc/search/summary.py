@@ -27,14 +27,17 @@ def _figure(row: Row, name: str, about: Row) -> str:
     return f"{row[name]:.0%}" + ("  too poor" if name in row.get("failed", ()) else "")
 
 
-def round_table(record: Row, rows: Sequence[Row]) -> Table:
-    columns = {
-        "candidate": [row["label"] for row in rows],
+def _scores(record: Row, rows: Sequence[Row], first: str) -> dict[str, list[str]]:
+    """The columns that all tables of scores have. `first` is what the top row is called."""
+    return {
         "calls": [str(row.get("calls") or "") for row in rows],
         record["metric"]["title"]: [with_margin(row["score"], row["margin"]) for row in rows],
-        "behind the leader by": [_gap(row, rows[0]) for row in rows],
+        f"behind the {first} by": [_gap(row, rows[0]) for row in rows],
     }
-    return _table(columns)
+
+
+def round_table(record: Row, rows: Sequence[Row]) -> Table:
+    return _table({"candidate": [row["label"] for row in rows], **_scores(record, rows, "leader")})
 
 
 def _table(columns: Mapping[str, list[str]]) -> Table:
@@ -55,11 +58,7 @@ def final_table(record: Row, labels: bool = True) -> Table:
     columns = {"": [role_of(row, rows[0]) for row in rows]}
     if labels:
         columns["candidate"] = [row["label"] for row in rows]
-    columns |= {
-        "calls": [str(row.get("calls") or "") for row in rows],
-        record["metric"]["title"]: [with_margin(row["score"], row["margin"]) for row in rows],
-        "behind the winner by": [_gap(row, rows[0]) for row in rows],
-    }
+    columns |= _scores(record, rows, "winner")
     for name, about in record.get("figures", {}).items():
         title = about["title"] if labels else name.replace("_", " ")
         columns[title] = [_figure(row, name, about) for row in rows]
@@ -68,12 +67,7 @@ def final_table(record: Row, labels: bool = True) -> Table:
 
 def comparison_table(record: Row) -> Table:
     rows = record["rows"]
-    columns = {
-        "model": [row["model"] for row in rows],
-        "calls": [str(row["calls"]) for row in rows],
-        record["metric"]["title"]: [with_margin(row["score"], row["margin"]) for row in rows],
-        "behind the best by": [_gap(row, rows[0]) for row in rows],
-    }
+    columns = {"model": [row["model"] for row in rows], **_scores(record, rows, "best")}
     for name, about in record["figures"].items():
         margins = [row[f"{name}_margin"] if about["is_share"] else None for row in rows]
         columns[name.replace("_", " ")] = [

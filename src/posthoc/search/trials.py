@@ -37,20 +37,12 @@ class Trials:
     """The models that the task offers for comparison."""
 
     def __post_init__(self) -> None:
-        guide = self.guide and [
-            self.guide.blueprint,
-            *map(weights_fingerprint, self.guide.task.networks.values()),
-        ]
-        self._others = {role: model.fingerprint() for role, model in self.others.items()}
-        real = self.panel.scorer.real
+        model, real, guide = self.panel.model, self.panel.scorer.real, self.guide
+        self._others = {role: other.fingerprint() for role, other in self.others.items()}
+        guided_by = guide and [guide.blueprint, *map(weights_fingerprint, guide.task.networks.values())]
         # Prompts and vector labels come from the real items.
-        self._common = [
-            dict(self.panel.model.settings),
-            self.panel.model.precision,
-            guide,
-            real and real.fingerprint(),
-        ]
-        if self.panel.model.task.source_shape:
+        self._common = [dict(model.settings), model.precision, guided_by, real and real.fingerprint()]
+        if model.task.source_shape:
             self._common.append(self.panel.scorer.paired.fingerprint())
 
     def model(self, candidate: Candidate) -> Model:
@@ -67,14 +59,16 @@ class Trials:
         self, what: Any, candidates: Sequence[Candidate], count: int, make: Callable[[Model, range], Tensor]
     ) -> Iterator[Tensor]:
         """Each candidate's first `count` rows of the series `what`."""
-        series = {
-            one: [what, self._others[one.other] if one.other else one.record(), self._common]
-            for one in candidates
-        }
-        missing = [one for one in candidates if not self.store.has(series[one], count)]
-        self.run.expect(point for one in missing for point in one.points)
-        for one in candidates:
-            yield self.store.rows(series[one], count, lambda numbers: make(self.model(one), numbers))  # noqa: B023
+
+        def series(one: Candidate) -> list[Any]:
+            return [what, self._others[one.other] if one.other else one.record(), self._common]
+
+        def expect(missing: list[Candidate]) -> None:
+            self.run.expect(point for one in missing for point in one.points)
+
+        return self.store.rows_of_each(
+            candidates, series, count, lambda one, numbers: make(self.model(one), numbers), expect
+        )
 
     def _losses(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Tensor]:
         scorer = self.panel.scorer

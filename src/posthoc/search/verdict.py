@@ -16,7 +16,7 @@ _GUARD_NOTES = {
     "copies": "makes near-copies of its training images",
 }
 
-Judge = Callable[[Sequence[Candidate]], Iterable[Outcome]]
+FinalMeasure = Callable[[Sequence[Candidate]], Iterable[Outcome]]
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Verdict:
 
 
 def decide(
-    space: Space, finalists: dict[str, Candidate], judge: Judge, keeps_choice: bool = False
+    space: Space, finalists: dict[str, Candidate], judge: FinalMeasure, keeps_choice: bool = False
 ) -> Verdict:
     """Let `judge`, which the search never saw, confirm or overrule its choice.
 

@@ -35,7 +35,15 @@ class DamagedFile(PosthocError):
         self.path, self.reason = path, reason
 
     def __reduce__(self) -> tuple[type, tuple[object, str]]:
-        return DamagedFile, (self.path, self.reason)
+        return type(self), (self.path, self.reason)
+
+
+class NotFiniteTensor(DamagedFile):
+    """A file that is whole, but whose training had diverged."""
+
+    @classmethod
+    def named(cls, path: Path, name: str) -> "NotFiniteTensor":
+        return cls(path, f"its tensor '{name}' holds inf or NaN")
 
 
 def is_shape(lengths: Sequence[object]) -> bool:

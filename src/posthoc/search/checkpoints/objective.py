@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from posthoc.search.checkpoints.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.search.engine import Outcome
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore
-from posthoc.storage.layout import DamagedFile
+from posthoc.storage.layout import NotFiniteTensor
 
 
 @dataclass
@@ -61,7 +60,8 @@ class Objective:
         for (values,) in self._rows(role, candidates, 1, lambda trial, _: call(trial)[None]):
             if self.splits and not self.score.confirms and len(values) >= FEWEST_EXAMPLES:
                 self._held_back = True
-                values = values[(torch.arange(len(values)) % 3 == 2) == final]
+                is_held_back = torch.arange(len(values)) % 3 == 2
+                values = values[is_held_back if final else ~is_held_back]
             yield self._outcome(values)
 
     def _part(self, candidates: Sequence[Candidate], examples: range) -> Iterator[Outcome]:
@@ -81,15 +81,14 @@ class Objective:
             try:
                 values = compute(self.trial(one), missing)
             except PosthocError as error:
-                if not (isinstance(error.__cause__, DamagedFile) and "inf or NaN" in str(error)):
+                if not isinstance(error.__cause__, NotFiniteTensor):
                     raise
                 warn(f"{error.__cause__} Averages that hold it lose.")
                 values = torch.full((len(missing), 1), torch.nan)
             # Ranks that disagreed in the last digit could walk different ways and then wait for each other.
             return distributed.gather_objects(values)[0]
 
-        self.expect([one for one in candidates if not self.store.has([role, one.record()], count)])
-        return (self.store.rows([role, one.record()], count, partial(rows, one)) for one in candidates)
+        return self.store.rows_of_each(candidates, lambda one: [role, one.record()], count, rows, self.expect)
 
     def _outcome(self, values: Tensor) -> Outcome:
         if not values.isfinite().all():

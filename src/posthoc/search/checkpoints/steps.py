@@ -1,5 +1,6 @@
 """The steps that `posthoc.sweep_checkpoints` and `posthoc.sweep` share."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,10 +21,17 @@ from posthoc.search.record import Record, check_scores_differ
 from posthoc.search.verdict import Verdict, decide
 
 DEFAULT_PASSES = 15
-FEWEST_SCORED = 16
+_FEWEST_SCORED = 16
 _FINALISTS = 5
 """The search's choice and the baselines, which the budget keeps room for."""
 _PICTURED_SHARES = (0, 1 / 4, 1 / 2, 3 / 4)
+
+
+def budget_for(score: Score, total: int) -> Budget:
+    """`total` counts examples, or calls of a score that always covers them all."""
+    if score.examples is None:
+        return Budget(total, most=1)
+    return Budget(total, min(_FEWEST_SCORED, score.searched), score.searched)
 
 
 @dataclass
@@ -39,14 +47,9 @@ class CheckpointSweep:
 
     def trial(self, one: Average) -> Trial:
         if one.recomputed and one not in self.pool.statistics:
-            found = self.pool.by_stored_names(
-                self.score.statistics(self.trial(replace(one, recomputed=False)))
-            )
-            kept = {
-                name: tensor.detach().cpu().clone()
-                for name, tensor in found.items()
-                if name.endswith(STATISTICS)
-            }
+            state = self.score.statistics(self.trial(replace(one, recomputed=False)))
+            stored = self.pool.by_stored_names(state)
+            kept = {name: stored[name].detach().cpu().clone() for name in stored if name.endswith(STATISTICS)}
             if not kept:
                 raise PosthocError("recompute returned none of the checkpoints' BatchNorm statistics.")
             self.pool.statistics[one] = kept
@@ -57,11 +60,11 @@ class CheckpointSweep:
         """What is left for the search of so many passes over all examples."""
         score = self.score
         if score.examples is None:
-            return Budget(int(passes), most=1)
+            return budget_for(score, int(passes))
         confirming = _FINALISTS * (score.examples - score.searched)
-        statistics = (RECOMPUTED_LEADERS + 1) * (score.statistics_cost or 0) * self.recomputes
+        statistics = (RECOMPUTED_LEADERS + 1) * (score.statistics_cost or 0) if self.recomputes else 0
         total = max(int(passes * score.examples) - confirming - statistics, 3 * score.searched)
-        return Budget(total, min(FEWEST_SCORED, score.searched), score.searched)
+        return budget_for(score, total)
 
     def run(self, budget: Budget, soup: bool = False, splits: bool = False) -> tuple[Verdict, Record]:
         objective = Objective(self.score, self.trial, self.rows, splits=splits)
@@ -79,12 +82,11 @@ class CheckpointSweep:
         return verdict, record
 
     def gallery(self, verdict: Verdict) -> Gallery | None:
-        roles = {"winner": verdict.winner} | {
-            role: one for role, one in verdict.roles.items() if role != "search"
-        }
+        others = {role: one for role, one in verdict.roles.items() if role != "search"}
+        roles = {"winner": verdict.winner, **others}
         line = self.search.timelines[0]
         along = [line.single(int(share * line.last)) for share in _PICTURED_SHARES]
-        sound = {role: one for role, one in roles.items() if verdict.outcomes[one].rank[0] is False}
+        sound = {role: one for role, one in roles.items() if verdict.outcomes[one].value < math.inf}
         sections: dict[str, dict[str, Any]] = {
             "The winner and the baselines, on the same seeds": sound,
             "Along the run": {str(one): one for one in along},

@@ -14,7 +14,6 @@ from posthoc.ema.foreign import ReadOptions
 from posthoc.ema.output_files import identity_of, is_output
 from posthoc.ema.survey import SNAPSHOTS
 from posthoc.errors import PosthocError, suggestion, warn
-from posthoc.models.run import is_run
 from posthoc.search import store
 from posthoc.search.checkpoints.inputs import find_form, open_run, open_soup
 from posthoc.search.checkpoints.names import ADAPTER_CONFIG
@@ -24,7 +23,7 @@ from posthoc.search.checkpoints.scores.function import Function
 from posthoc.search.checkpoints.scores.table import Request
 from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep
 from posthoc.search.record import Record
-from posthoc.search.results import write_results
+from posthoc.search.results import check_results_folder, write_results
 from posthoc.search.verdict import Verdict
 from posthoc.storage.lock import sole_writer
 from posthoc.storage.pretrained import MODEL_FILES
@@ -93,9 +92,8 @@ def sweep_checkpoints(
             check_output(best, lambda path: (folder / "sweep.json").exists() or is_output(path))
             scorer = request.open(pool.like.path, base_name, distributed.choose_device(device))
             files = [[identity_of(snapshot) for snapshot in run.snapshots] for run in pool.runs]
-            rows = store.RowStore(
-                folder / store.FOLDER, [files, reading, pool.base_identity, scorer.identity]
-            )
+            identity = [files, reading, pool.base_identity, scorer.identity]
+            rows = store.RowStore(folder / store.FOLDER, identity)
             sweep = CheckpointSweep(pool, scorer, rows, scratch)
             verdict, record = sweep.run(sweep.budget(passes or DEFAULT_PASSES * len(runs)), soup, splits=True)
             record |= {"best": best.name, "facts": _facts(pool, scorer, base_name, record)}
@@ -122,10 +120,7 @@ def _open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str
 
 
 def _check_out(folder: Path, runs: Sequence[SnapshotSet]) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise PosthocError(f"{folder} is a file, and --out takes a folder.")
-    if is_run(folder):
-        raise PosthocError(f"{folder} holds another run. Choose another --out.")
+    check_results_folder(folder)
     inputs = [snapshot.path for run in runs for snapshot in run.snapshots]
     for path in dict.fromkeys([folder / "best", *folder.glob("best.*")]):
         check_apart(path, inputs)
@@ -178,15 +173,12 @@ def _facts(pool: Pool, score: Score, base: str | None, record: Record) -> dict[s
 
 
 def _write(sweep: CheckpointSweep, verdict: Verdict, record: Record, best: Path) -> None:
-    from posthoc.search.report import render_report  # matplotlib takes half a second to import
-
     winner = verdict.winner
     assert isinstance(winner, Average)
-    page = render_report(sweep.pool.runs[-1].folder.resolve().name, record, sweep.gallery(verdict))
 
     def write(path: Path) -> None:
         sweep.trial(winner)  # A resumed sweep has not recomputed its statistics yet.
         sweep.pool.write(winner, path)
         sweep.score.complete(path)
 
-    write_results(best, write, record, page)
+    write_results(best, write, record, sweep.pool.runs[-1].folder, sweep.gallery(verdict))
