@@ -260,6 +260,15 @@ def test_compact_deletes_only_when_told_and_never_for_a_damaged_choice(run, cli)
     assert len(list(run.iterdir())) == 5 and 4096 in SnapshotSet.open(run).times
 
 
+def test_inspect_takes_another_trainers_config_for_no_run_of_ours(tmp_path, cli):
+    averager = Averager(torch.nn.Linear(2, 2))
+    averager.update(8)
+    averager.save(tmp_path / "snapshots")
+    (tmp_path / "config.yaml").write_text("seed_everything: 0")
+    facts = json.loads(cli("inspect", tmp_path, "--json").ok().out)
+    assert "run" not in facts and facts["snapshot_sets"][0]["times"] == [8]
+
+
 def test_inspect_lists_snapshots_and_the_lengths_they_support(run, cli):
     (facts,) = json.loads(cli("inspect", run, "--json").ok().out)["snapshot_sets"]
     assert len(facts["snapshots"]) == 16 and facts["tracked_stds"] == [0.05, 0.1]

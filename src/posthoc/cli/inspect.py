@@ -1,41 +1,13 @@
 """`posthoc inspect`."""
 
 import json
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
 from posthoc.cli.snapshot_options import format_error, read_options
 from posthoc.cli.terminal import say, say_json, say_table
-from posthoc.errors import PosthocError
 from posthoc.units import format_count
-
-
-def _describe(path: Path, options: dict[str, Any]) -> dict[str, Any]:
-    from posthoc.checkpoints.opening import holds_weights
-    from posthoc.ema.collection import SnapshotSet
-    from posthoc.ema.foreign import ReadOptions
-    from posthoc.ema.summary import describe_model, describe_snapshots
-    from posthoc.ema.survey import survey_folder
-
-    how, facts = ReadOptions(**options), dict[str, Any]()
-    if not path.is_dir():
-        return {"model": describe_model(path, how)}
-    if (path / "config.yaml").is_file() and (path / "snapshots").is_dir():
-        from posthoc.training.summary import summarise_run
-
-        facts["run"], path = summarise_run(path), path / "snapshots"
-    survey = survey_folder(path, how)
-    prefixes = [how.prefix] if how.prefix else list(survey.runs)
-    if not prefixes and not facts:
-        if not holds_weights(path):
-            raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
-        return {"model": describe_model(path, how)}
-    sets = [SnapshotSet.open(path, **{**options, "prefix": prefix}) for prefix in prefixes]
-    facts["left_out"] = [{"name": item.path.name, "reason": item.reason} for item in survey.left_out]
-    return facts | {"snapshot_sets": [one.despite_damage(partial(describe_snapshots, one)) for one in sets]}
 
 
 def _show_facts(facts: dict[str, Any], indent: str = "") -> None:
@@ -81,9 +53,9 @@ def _show_snapshots(facts: dict[str, Any]) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the facts as JSON.")
 def command(path: str, as_json: bool, **options: Any) -> None:
     """Describe a run, a folder of snapshots or one weight file."""
-    from posthoc.storage.remote import localise
+    from posthoc.models.summary import describe
 
-    facts = _describe(localise(path), options)
+    facts = describe(path, **options)
     if as_json:
         say_json({"path": path, **facts})
         return

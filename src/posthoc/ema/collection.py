@@ -27,6 +27,7 @@ from posthoc.ema.rounding import Rounding, main_dtype, measure_rounding
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import solve
 from posthoc.ema.structure import Structure
+from posthoc.ema.survey import snapshot_folder
 from posthoc.errors import PosthocError, warn
 from posthoc.storage.layout import DamagedFile
 from posthoc.storage.remote import localise
@@ -62,10 +63,8 @@ class SnapshotSet:
     @classmethod
     def open(cls, folder: str | os.PathLike[str], prefix: str | None = None, **options: Any) -> "SnapshotSet":
         """`folder` may also be a run, or on the Hub. `options` are the fields of `ReadOptions`."""
-        path, how = localise(folder), ReadOptions(prefix=prefix, **options)
-        if (path / "snapshots").is_dir() and (path / "config.yaml").is_file():
-            path = path / "snapshots"
-        snapshots = find_snapshots(path, how)
+        how = ReadOptions(prefix=prefix, **options)
+        snapshots = find_snapshots(snapshot_folder(localise(folder)), how)
         return cls(snapshots[0].path.parent, snapshots, how)
 
     @property

@@ -112,6 +112,11 @@ def _open(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | Le
         return Found(path, name, error=error) if name.numbered else LeftOut(path, str(error).rstrip("."))
 
 
+def snapshot_folder(path: Path) -> Path:
+    """Where a run keeps its snapshots. Any other folder stands for itself."""
+    return path / SNAPSHOTS if (path / SNAPSHOTS).is_dir() and (path / "config.yaml").is_file() else path
+
+
 def _paths(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise PosthocError(f"{folder} is not a folder." if folder.exists() else f"{folder} does not exist.")

@@ -1,0 +1,33 @@
+"""What `posthoc inspect` tells of a run, a folder of snapshots or one weight file, as plain values."""
+
+from functools import partial
+from typing import Any
+
+from posthoc.checkpoints.opening import holds_weights
+from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.summary import describe_model, describe_snapshots
+from posthoc.ema.survey import snapshot_folder, survey_folder
+from posthoc.errors import PosthocError
+from posthoc.storage.remote import localise
+from posthoc.storage.text import config_in
+from posthoc.training.folder import RunFolder
+from posthoc.training.summary import RUN_FORMAT, summarise_run
+
+
+def describe(name: str, **options: Any) -> dict[str, Any]:
+    """`options` are those of `SnapshotSet.open`."""
+    path, how = localise(name), ReadOptions(**options)
+    if not path.is_dir():
+        return {"model": describe_model(path, how)}
+    is_ours = config_in(path, RunFolder(path).blueprint.name).get("format") == RUN_FORMAT
+    facts: dict[str, Any] = {"run": summarise_run(path)} if is_ours else {}
+    survey = survey_folder(snapshot_folder(path), how)
+    prefixes = [how.prefix] if how.prefix else list(survey.runs)
+    if not prefixes and not facts:
+        if not holds_weights(path):
+            raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
+        return {"model": describe_model(path, how)}
+    sets = [SnapshotSet.open(path, **options | {"prefix": prefix}) for prefix in prefixes]
+    facts["left_out"] = [{"name": item.path.name, "reason": item.reason} for item in survey.left_out]
+    return facts | {"snapshot_sets": [one.despite_damage(partial(describe_snapshots, one)) for one in sets]}
