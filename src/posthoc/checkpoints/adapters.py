@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from posthoc.storage.layout import FLOATS, Entry
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 # peft's types whose effect is a product that is factored again, or is linear in the saved tensors.
 _PRODUCTS = {"LORA", "ADALORA", "HIRA"}
@@ -126,8 +128,7 @@ def find_adapter(entries: Mapping[str, Entry], folders: Iterable[Path] = ()) -> 
             pairs.append(pair)
             module = match["module"] + (match["stem"] if match["module"].endswith("_") else "")
             ranks[module] = entries[pair.down].shape[0]
-    paths = [path for folder in set(folders) if (path := folder / "adapter_config.json").is_file()]
-    configs = [config for config in map(read_json, sorted(paths)) if isinstance(config, dict)]
+    configs = [config_in(folder, ADAPTER_CONFIG) for folder in sorted(set(folders))]
     unknown = next(filter(None, (_unknown_setting(config, ranks.values()) for config in configs)), None)
     stranger = next(_strangers(entries, ranks, {name for pair in pairs for name in pair}), None)
     if unknown or stranger:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.checkpoints.names import split_suffix
 from posthoc.checkpoints.opening import TRAINING_STATE, folder_checkpoint
 from posthoc.ema import checksums
@@ -222,7 +223,8 @@ class Output:
             if not (copy := self._copy_of(source)).exists():
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, copy)
-        for config in path.rglob("adapter_config.json") if self._plan.rank else ():
-            config.write_text(json.dumps(_at_rank(read_json(config), self._plan.rank or 0), indent=2))
+        if rank := self._plan.rank:
+            for config in path.rglob(ADAPTER_CONFIG):
+                config.write_text(json.dumps(_at_rank(read_json(config), rank), indent=2))
         record = path / FOLDER_RECORD
         self._last_steps.append(lambda: record.write_text(json.dumps(self._target.record(), indent=2)))

@@ -13,7 +13,7 @@ from posthoc.ema.profiles import to_record
 from posthoc.ema.rounding import main_dtype
 from posthoc.ema.snapshots import FOLDER_RECORD, record_of
 from posthoc.storage.layout import Entry
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in
 from posthoc.storage.weight_files import INDEX, open_shards, open_weight_file, read_contents
 
 GOOD_ERROR = 0.1
@@ -69,7 +69,7 @@ def describe_model(path: Path, options: ReadOptions) -> dict[str, Any]:
     """One file, a sharded model's index, or a model's folder."""
     if path.is_dir():
         model = folder_checkpoint(path, options.key)
-        record = read_json(path / FOLDER_RECORD) if (path / FOLDER_RECORD).is_file() else None
+        record = config_in(path, FOLDER_RECORD) or None
         return {"kind": "model folder", **_tensor_facts(model.entries), "posthoc": record}
     if path.name.endswith(INDEX):
         files = open_shards(path)

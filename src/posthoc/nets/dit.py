@@ -1,7 +1,5 @@
 """The diffusion transformer with adaLN-Zero (Peebles and Xie 2023), which SiT uses too."""
 
-from typing import Self
-
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
@@ -9,7 +7,7 @@ from torch import Tensor, nn
 
 from posthoc.errors import PosthocError
 from posthoc.nets.attention import attention
-from posthoc.nets.sizes import Depth, Width
+from posthoc.nets.sizes import Depth, Width, check_heads
 from posthoc.schema import Section
 
 _INIT_STD = 0.02
@@ -30,11 +28,7 @@ class DiTConfig(Section):
     heads: PositiveInt = 6
     dropout: float = Field(0.0, ge=0, lt=1)
 
-    @model_validator(mode="after")
-    def _whole_heads(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width {self.width} cannot be split into {self.heads} heads.")
-        return self
+    _whole_heads = model_validator(mode="after")(check_heads)
 
 
 def _positions(rows: int, columns: int, width: int) -> Tensor:

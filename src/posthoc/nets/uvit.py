@@ -1,14 +1,12 @@
 """A transformer over tokens with long skips (U-ViT, Bao et al. 2023), its condition prefixed."""
 
-from typing import Self
-
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from posthoc.nets.attention import attention
-from posthoc.nets.sizes import Depth, Width
+from posthoc.nets.sizes import Depth, Width, check_heads
 from posthoc.schema import Section
 
 _INIT_STD = 0.02
@@ -22,11 +20,7 @@ class UViTConfig(Section):
     dropout: float = Field(0.1, ge=0, lt=1)
     """On the token embeddings."""
 
-    @model_validator(mode="after")
-    def _whole_heads(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width {self.width} cannot be split into {self.heads} heads.")
-        return self
+    _whole_heads = model_validator(mode="after")(check_heads)
 
 
 class Block(nn.Module):

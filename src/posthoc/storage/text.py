@@ -68,6 +68,12 @@ def read_json(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> Any:
     return parse_json(_read(path, limit), path)
 
 
+def config_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    """The keys and values of a JSON file that the folder may lack."""
+    config = read_json(folder / name) if (folder / name).is_file() else None
+    return config if isinstance(config, dict) else {}
+
+
 def check_format(record: Any, kind: str, newest: int, name: object) -> int:
     """The version of one of our records, `{"format": kind, "version": n, ...}`, if this release reads it."""
     if not isinstance(record, dict) or record.get("format") != kind or type(record.get("version")) is not int:

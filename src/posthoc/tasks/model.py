@@ -21,7 +21,7 @@ from posthoc.storage.atomic import write_json
 from posthoc.storage.hashing import digest, weights_fingerprint
 from posthoc.storage.replacing import replacing
 from posthoc.storage.tensors import write_tensors
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in
 from posthoc.tasks.base import Task
 from posthoc.tasks.chain import FollowsClips, LeadsClips, check_link, handed_on
 from posthoc.tasks.interpolation import interpolated
@@ -42,8 +42,7 @@ def weights_file(task: Task, network: str) -> str:
 
 
 def is_model_folder(folder: Path) -> bool:
-    description = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
-    return isinstance(description, dict) and description.get("format") == MODEL_FORMAT
+    return config_in(folder).get("format") == MODEL_FORMAT
 
 
 @dataclass

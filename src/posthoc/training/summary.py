@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from posthoc.storage.text import check_format, read_json
+from posthoc.storage.text import check_format, config_in, read_json
 from posthoc.training.folder import RunFolder
 
 RUN_FORMAT, RUN_VERSION = "posthoc-run", 1
@@ -21,7 +21,6 @@ def summarise_run(path: Path) -> dict[str, Any]:
     rows = run.read_metrics()
     checkpoints = [int(folder.name) for folder in run.checkpoint_folders()]
     seen = max([0, *checkpoints, *(row["samples"] for row in rows)])
-    best = run.best / "config.json"
     task = record["blueprint"]["task"]
     return {
         "task": task if isinstance(task, str) else task["target"],
@@ -30,5 +29,5 @@ def summarise_run(path: Path) -> dict[str, Any]:
         "finished": seen >= record["planned_samples"],
         "checkpoints": checkpoints,
         "latest": {name: value for row in rows for name, value in row.items()},
-        "best": read_json(best).get("origin") if best.exists() else None,
+        "best": config_in(run.best).get("origin"),
     }

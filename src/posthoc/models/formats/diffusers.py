@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import write_json
 from posthoc.storage.tensors import write_tensors
@@ -105,7 +106,7 @@ def write_lora_folder(model: Model, folder: Path, dtype: torch.dtype) -> None:
     rank = len(factors[f"{layers[0]}.lora_A.weight"])
     # Only the keys that every version of peft knows.
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
-    write_json(folder / "adapter_config.json", config | {"base_model_name_or_path": hub_name(task)})
+    write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": hub_name(task)})
     write_weights(folder / PEFT_LORA, {f"base_model.model.{k}": v for k, v in factors.items()}, dtype)
     if task.text:
         write_weights(folder / DIFFUSERS_LORA, lora_file(model), dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from posthoc.errors import PosthocError
 from posthoc.storage.tensors import read_tensors
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in, read_json
 
 Tensors = dict[str, Tensor]
 Imported = tuple[dict[str, Any], Tensors]
@@ -64,11 +64,8 @@ def _renamed(tensors: Tensors) -> Tensors:
 
 def vq_model_folder(path: Path) -> Path | None:
     """`path`, or a pipeline's subfolder, if it holds a diffusers VQModel."""
-    for folder in (path, path / "vqvae", path / "movq"):
-        config = read_json(folder / "config.json") if (folder / "config.json").is_file() else None
-        if isinstance(config, dict) and config.get("_class_name") == "VQModel":
-            return folder
-    return None
+    folders = (path, path / "vqvae", path / "movq")
+    return next((folder for folder in folders if config_in(folder).get("_class_name") == "VQModel"), None)
 
 
 def import_vq_model(folder: Path) -> Imported:

@@ -7,22 +7,16 @@ import re
 from collections import defaultdict
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import warn
 from posthoc.storage.pretrained import load_part, quiet
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in
 
-ADAPTER_CONFIG = "adapter_config.json"
 _TUNER_TENSOR = re.compile(r"(.*\.(?:lora|hada|lokr|ia3|b?oft|vera|hra)_\w+)(\.weight|\.bias)?")
-
-
-def config_in(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    config = read_json(folder / name) if (folder / name).is_file() else None
-    return config if isinstance(config, dict) else {}
 
 
 def model_names(snapshot: Snapshot) -> dict[str, list[str]]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from posthoc import distributed, progress
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.foreign import ReadOptions
 from posthoc.ema.output_files import identity_of, is_output
@@ -16,7 +17,6 @@ from posthoc.ema.survey import SNAPSHOTS
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.search import store
 from posthoc.search.checkpoints.inputs import find_form, open_run, open_soup
-from posthoc.search.checkpoints.names import ADAPTER_CONFIG
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.scores.base import Score
 from posthoc.search.checkpoints.scores.function import Function

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from posthoc.checkpoints.adapters import find_adapter
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG, find_adapter
 from posthoc.checkpoints.facts import Checkpoint
 from posthoc.checkpoints.opening import open_checkpoint
 from posthoc.data.config import DataConfig
@@ -19,7 +19,6 @@ from posthoc.errors import PosthocError, warn
 from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed
-from posthoc.search.checkpoints.names import ADAPTER_CONFIG
 from posthoc.search.checkpoints.scores.base import Score, Trial
 from posthoc.search.gallery import Gallery, asked_of, real_images
 from posthoc.search.scoring import Scorer

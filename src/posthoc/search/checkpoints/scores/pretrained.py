@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.checkpoints.opening import open_checkpoint
 from posthoc.errors import PosthocError, require
-from posthoc.search.checkpoints.names import ADAPTER_CONFIG, config_in
 from posthoc.search.checkpoints.scores.base import Trial
 from posthoc.storage.pretrained import MODEL_FILES, load_network, load_part
 from posthoc.storage.remote import localise
+from posthoc.storage.text import config_in
 
 
 class Pretrained:

@@ -6,15 +6,16 @@ from pathlib import Path
 
 import torch
 
+from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.config.targets import Importer
 from posthoc.errors import PosthocError
-from posthoc.search.checkpoints.names import ADAPTER_CONFIG, config_in
 from posthoc.search.checkpoints.scores.base import Score
 from posthoc.search.checkpoints.scores.classifier import ClassifierScore
 from posthoc.search.checkpoints.scores.command import CommandScore
 from posthoc.search.checkpoints.scores.diffusion import DiffusionScore
 from posthoc.search.checkpoints.scores.function import Function, FunctionScore
 from posthoc.search.checkpoints.scores.text import TextScore
+from posthoc.storage.text import config_in
 from posthoc.tasks.pipeline import INDEX, is_pipeline
 
 _TAKES = {
