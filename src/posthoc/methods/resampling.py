@@ -1,5 +1,8 @@
-"""Linear interpolation as a matrix product, which has a second derivative on every device."""
+"""Interpolation and filtering as matrix products, which have a second derivative on every device."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,3 +24,41 @@ def translate(x: Tensor, offsets: Tensor) -> Tensor:
     for dim in (-2, -1):
         x = resample(x, torch.arange(x.shape[dim], device=x.device) - offsets[..., dim, None], dim)
     return x
+
+
+def lowpass(taps: int, cutoff: float, transition: float) -> Tensor:
+    """A sinc under a Kaiser window, which sums to 1. The frequencies are in cycles a sample."""
+    # Kaiser's (1974) formulas for the attenuation in dB that these taps reach, and the window that gives it.
+    attenuation = 2.285 * (taps - 1) * 2 * math.pi * transition + 7.95
+    excess = max(attenuation - 21, 0)
+    beta = 0.1102 * (attenuation - 8.7) if attenuation > 50 else 0.5842 * excess**0.4 + 0.07886 * excess
+    weights = np.sinc(2 * cutoff * (np.arange(taps) - (taps - 1) / 2)) * np.kaiser(taps, beta)
+    return torch.tensor(weights / weights.sum(), dtype=torch.float32)
+
+
+def fir(
+    x: Tensor, taps: Tensor, dim: int, up: int = 1, down: int = 1, padding: tuple[int, int] = (0, 0)
+) -> Tensor:
+    """Along `dim`: `up` - 1 zeros after each sample, `padding`, the filter, and every `down`-th output.
+
+    A negative padding removes samples. The result has the memory layout of `x`.
+    """
+    length, (before, after) = x.shape[dim], padding
+    starts = torch.arange(0, length * up + before + after - len(taps) + 1, down, device=x.device)
+    tap = torch.arange(length, device=x.device) * up + before - starts[:, None]
+    nearest = tap.clamp(0, len(taps) - 1)
+    matrix = (taps[nearest] * (tap == nearest) * up).to(x.dtype)
+    # In the order in which they lie in memory, the dimensions merge without a copy.
+    order = sorted(range(x.ndim), key=lambda one: -x.stride(one))
+    stored, place = x.permute(order), order.index(dim % x.ndim)
+    outer, inner = stored.shape[:place], stored.shape[place + 1 :]
+    if math.prod(inner) == 1:
+        filtered = stored.reshape(-1, length) @ matrix.T
+    else:
+        filtered = matrix @ stored.reshape(-1, length, math.prod(inner))
+    return filtered.reshape(*outer, -1, *inner).movedim(list(range(x.ndim)), order)
+
+
+def crop(x: Tensor, dim: int, length: int) -> Tensor:
+    """The middle `length` samples along `dim`."""
+    return x.narrow(dim, (x.shape[dim] - length) // 2, length)

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
 from posthoc.methods.resampling import translate
-from posthoc.nets.equalised import Conv, Dense, Doubling, activate
+from posthoc.nets.equalised import Conv, Dense, Doubling, Magnitude, Tracked, activate, power
 from posthoc.nets.sizes import Depth, Width
 from posthoc.schema import Section
 
 _SMALLEST_EDGE = 3
-_MAGNITUDE_DECAY = 0.999
 
 
 class PyramidConfig(Section):
@@ -37,27 +36,22 @@ class PyramidConfig(Section):
         return [min(self.channels << level, self.max_channels) for level in range(levels)]
 
 
-class _Layer(nn.Module):
+class _Layer(Magnitude):
     """Activates, divides by the running magnitude, scales each channel by the style, and convolves."""
-
-    log_magnitude: Tensor
 
     def __init__(self, conv: Conv | Doubling, channels: int, style_dim: int) -> None:
         super().__init__()
         self.conv, self.modulation = conv, Dense(style_dim, channels, gain=0.5)
-        # A logarithm, since a reconstructed average may weigh some snapshots negatively.
-        self.register_buffer("log_magnitude", torch.zeros(()))
 
     def forward(self, x: Tensor, style: Tensor) -> tuple[Tensor, Tensor]:
         """The output, and each item's mean square before the division."""
         active = activate(x)
-        scale = (1 + self.modulation(style)) * (-self.log_magnitude).exp()
+        scale = (1 + self.modulation(style)) * self.inverse()
         y = self.conv(active * scale[:, :, None, None].to(x.dtype))
-        norm = torch.linalg.vector_norm(active.detach(), dim=(1, 2, 3), dtype=torch.float32)
-        return (x + y if isinstance(self.conv, Conv) else y), norm.square() / x[0].numel()
+        return (x + y if isinstance(self.conv, Conv) else y), power(active)
 
 
-class Generator(nn.Module):
+class Generator(Tracked):
     """Draws each frame of a clip from the clip's latent and that frame's motion signals.
 
     The signals change the style. They also slide `sprites` pictures over a still one, all of which are
@@ -105,10 +99,10 @@ class Generator(nn.Module):
         x = self.to_features(style).unflatten(1, (*self.coarsest, -1)).permute(0, 3, 1, 2)
         powers = []
         for layer, level in zip(self.layers, self.levels, strict=True):
-            x, power = layer(x, style)
+            x, square = layer(x, style)
             height, width = self._size_at(level)
             x = x[:, :, :height, :width]
-            powers.append(power)
+            powers.append(square)
         if self.to_offsets is not None:
             x = self._compose(x, self.to_offsets(motion).flatten(0, 1).float())
         x = x.float().tanh()
@@ -121,14 +115,6 @@ class Generator(nn.Module):
         reach = min(self.size) / 3
         sprites = translate(pictures[:, 1:], offsets.unflatten(1, (-1, 2)).tanh() * reach)
         return pictures[:, 0] + sprites.sum(1)
-
-    @torch.no_grad()
-    def track(self, powers: Tensor) -> None:
-        """Move the running magnitudes toward one batch's mean square for each layer."""
-        for layer, power in zip(self.layers, powers, strict=True):
-            old = layer.get_buffer("log_magnitude")
-            new = torch.lerp(power, (2 * old).exp(), _MAGNITUDE_DECAY).log() / 2
-            old.copy_(torch.where(new.isfinite(), new, old))
 
 
 class Discriminator(nn.Module):
