@@ -47,7 +47,7 @@ def test_segments_join_into_the_clip_that_one_pass_draws(run, monkeypatch):
     assert joined.shape == (3, 3, 70, 16, 16)
     assert joined.float().diff(dim=2).abs().mean() > 1
     assert torch.equal(model.sample([4, 5, 6], batch=2), joined[:, :, :4])
-    monkeypatch.setattr(VideoGan, "segment_frames", 70)
+    monkeypatch.setattr(VideoGan, "clip_frames", 70)
     assert (model.sample([4, 5, 6]).int() - joined).abs().max() <= 1
 
 

@@ -13,6 +13,7 @@ from posthoc.errors import PosthocError
 from posthoc.models.choice import Curve
 from posthoc.models.formats.edm2 import EDM2_PICKLE
 from posthoc.models.formats.folder import FOLDER, open_folder
+from posthoc.models.formats.long_video import LONG_VIDEO_PICKLE
 from posthoc.models.formats.pipelines import PIPELINE
 from posthoc.models.formats.token_models import TOKEN_CHECKPOINT, VQ_MODEL
 from posthoc.models.run import StoredRun, is_run, placed
@@ -46,6 +47,7 @@ FORMATS = [
     VQ_MODEL,
     TOKEN_CHECKPOINT,
     FOLDER,
+    LONG_VIDEO_PICKLE,
     EDM2_PICKLE,
 ]
 """The first that recognises a path opens it."""

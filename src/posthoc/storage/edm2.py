@@ -1,4 +1,7 @@
-"""EDM's and EDM2's network pickles: a dictionary whose `ema` is a module with its source text embedded."""
+"""NVIDIA's pickles of modules with their source text embedded.
+
+EDM's and EDM2's are a dictionary whose `ema` is the network. LongVideoGAN's are the network itself.
+"""
 
 import io
 import numbers
@@ -24,6 +27,7 @@ _latest: Template | None = None  # of the pickle that was parsed last
 class Part(NamedTuple):
     class_name: str | None
     numbers: dict[str, float]  # its attributes that are plain numbers
+    values: dict[str, Any]  # all its public attributes
 
 
 @dataclass
@@ -82,7 +86,8 @@ def _numbers(record: Any) -> dict[str, float]:
 
 
 def _parts(module: Any, name: str = "") -> Iterator[tuple[str, Part]]:
-    yield name, Part(_class_name(module), _numbers(module))
+    public = {key: value for key, value in attributes(module).items() if not key.startswith("_")}
+    yield name, Part(_class_name(module), _numbers(module), realised(public))
     for key, child in attributes(module).get("_modules", {}).items():
         yield from _parts(child, f"{name}.{key}" if name else key)
 
@@ -104,6 +109,23 @@ def read_network(path: str | os.PathLike[str]) -> Network:
             modules=dict(_parts(top["ema"])),
             loss=_numbers(top.get("loss_fn")),
         )
+
+
+def pickled_classes(path: Path) -> list[str | None]:
+    """The class of a pickle's object, or those of its dictionary's values."""
+    with reading(path):
+        top = load_lazily(path)[0]
+        return [_class_name(value) for value in (top, *(top.values() if isinstance(top, dict) else ()))]
+
+
+def read_module(path: Path) -> Network:
+    """A pickle that is one network."""
+    from posthoc.storage.entries import read_entries
+
+    with reading(path):
+        top = load_lazily(path)[0]
+        tensors = read_entries(module_entries(top))
+        return Network(tensors, _init_kwargs(top), None, {}, _class_name(top), modules=dict(_parts(top)))
 
 
 def _opcodes(value: Any) -> bytes:

@@ -10,4 +10,5 @@ BUILT_IN_TASKS = {
     "style": "posthoc.tasks.style.Style",
     "gan": "posthoc.tasks.gan.Gan",
     "video-gan": "posthoc.tasks.gan.VideoGan",
+    "long-video": "posthoc.tasks.long_video.LongVideo",
 }

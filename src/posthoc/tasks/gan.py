@@ -1,7 +1,8 @@
 """Adversarial training of an image generator, and of a video generator."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -12,6 +13,7 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.motion import filtered_noise
 from posthoc.methods.pixels import to_pixels
+from posthoc.nets.equalised import Tracked
 from posthoc.nets.gan import Discriminator, Generator, PyramidConfig
 from posthoc.nets.sizes import Width
 from posthoc.schema import Section
@@ -43,7 +45,7 @@ class VideoGanConfig(GanConfig):
 
 
 class Gan(Task):
-    ModelConfig = GanConfig
+    ModelConfig: ClassVar[type[Section]] = GanConfig
     LossConfig = AdversarialLoss
     sampled = ("generator",)
     eager = (DISCRIMINATOR,)
@@ -59,7 +61,7 @@ class Gan(Task):
         if "generator" not in self.networks:
             self.networks["generator"] = self._generator()
         if DISCRIMINATOR not in self.networks:
-            self.networks[DISCRIMINATOR] = Discriminator(self.model.discriminator, self.spec)
+            self.networks[DISCRIMINATOR] = self._discriminator()
         self.adversary = Adversary(self.networks[DISCRIMINATOR], setup.loss, self.spec)
         self._powers: list[Tensor] = []
 
@@ -70,7 +72,10 @@ class Gan(Task):
     def _generator(self) -> nn.Module:
         return Generator(self.model.generator, self.spec, self.model.latent_dim)
 
-    def _inputs(self, batch: Batch, noise: Noise) -> list[Tensor | None]:
+    def _discriminator(self) -> nn.Module:
+        return Discriminator(self.model.discriminator, self.spec)
+
+    def _inputs(self, batch: Batch, noise: Noise) -> list[Any]:
         latent = noise.normal("latent", self.model.latent_dim)
         return [latent, label_vectors(self.spec, batch, len(noise), latent.device)]
 
@@ -82,7 +87,7 @@ class Gan(Task):
 
     def _fakes(self, batch: Batch, step: Step) -> Tensor:
         inputs = self._inputs(batch, step.noise)
-        if not isinstance(self.main, Generator):
+        if not isinstance(self.main, Tracked):
             return self.main(*inputs)
         fakes, powers = self.main(*inputs, with_powers=True)
         self._powers.append(powers)
@@ -90,7 +95,7 @@ class Gan(Task):
 
     def after_step(self, phase: Phase, time: int) -> None:
         """The magnitudes follow the whole batch, once a step, however it was split."""
-        if self._powers and isinstance(self.main, Generator):
+        if self._powers and isinstance(self.main, Tracked):
             self.main.track(distributed.mean(torch.cat(self._powers).mean(0)))
             self._powers.clear()
 
@@ -103,36 +108,64 @@ class Gan(Task):
         return to_pixels(self.main(*self._inputs(condition, self.noise(seeds))))
 
 
-class VideoGan(Gan):
-    ModelConfig = VideoGanConfig
+class ClipGan(Gan):
+    """A GAN whose clips go on for as long as they are asked to, one segment after another."""
+
+    name: ClassVar[str]
 
     def _check_frames(self) -> None:
         if (self.spec.frames or 0) < 2:
-            raise PosthocError("video-gan trains on clips. Set data.frames to 2 or more, or train gan.")
+            raise PosthocError(f"{self.name} trains on clips. Set data.frames to 2 or more, or train gan.")
+
+    @property
+    def clip_frames(self) -> int:
+        """In training."""
+        assert self.spec.frames
+        return self.spec.frames
+
+    @property
+    def segment_frames(self) -> int:
+        return self.clip_frames
+
+    @abstractmethod
+    def _segment(self, condition: Batch, noise: Noise, frames: range) -> Tensor:
+        """These frames, which start at a multiple of `segment_frames`, of an endless clip."""
+
+    def raw_segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Section, frames: int
+    ) -> Iterator[Tensor]:
+        """Like `segments`, but as the generator made them: floats, about in [-1, 1]."""
+        for start in range(0, frames, self.segment_frames):
+            part = range(start, min(start + self.segment_frames, frames))
+            yield self._segment(condition, self.noise(seeds), part)
+
+    def segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Section, frames: int
+    ) -> Iterator[Tensor]:
+        return map(to_pixels, self.raw_segments(seeds, condition, settings, frames))
+
+    def sample(self, seeds: Sequence[int], condition: Batch, settings: Section) -> Tensor:
+        return torch.cat([*self.segments(seeds, condition, settings, self.clip_frames)], 2)
+
+    def preview(self, seeds: Sequence[int], settings: Section) -> Tensor:
+        frames = _PREVIEW_LENGTHS * self.clip_frames
+        return torch.cat([*self.segments(seeds, self.condition(seeds), settings, frames)], 2)
+
+
+class VideoGan(ClipGan):
+    ModelConfig = VideoGanConfig
+    name = "video-gan"
 
     def _generator(self) -> nn.Module:
         model = self.model
         motion_dim = len(model.motion_windows) * model.motion_channels
         return Generator(model.generator, self.spec, model.latent_dim, motion_dim, model.sprites)
 
-    @property
-    def segment_frames(self) -> int:
-        assert self.spec.frames
-        return self.spec.frames
-
-    def _inputs(self, batch: Batch, noise: Noise, frames: range | None = None) -> list[Tensor | None]:
+    def _inputs(self, batch: Batch, noise: Noise, frames: range | None = None) -> list[Any]:
         # The signals are alike at all times, so a clip from frame 0 is as good as a random crop.
-        frames, model = frames or range(self.segment_frames), self.model
+        frames, model = frames or range(self.clip_frames), self.model
         motion = filtered_noise(noise, frames, model.motion_windows, model.motion_channels)
         return [*super()._inputs(batch, noise), motion]
 
-    def segments(
-        self, seeds: Sequence[int], condition: Batch, settings: Section, frames: int
-    ) -> Iterator[Tensor]:
-        for start in range(0, frames, self.segment_frames):
-            part = range(start, min(start + self.segment_frames, frames))
-            yield to_pixels(self.main(*self._inputs(condition, self.noise(seeds), part)))
-
-    def preview(self, seeds: Sequence[int], settings: Section) -> Tensor:
-        frames = _PREVIEW_LENGTHS * self.segment_frames
-        return torch.cat([*self.segments(seeds, self.condition(seeds), settings, frames)], 2)
+    def _segment(self, condition: Batch, noise: Noise, frames: range) -> Tensor:
+        return self.main(*self._inputs(condition, noise, frames))

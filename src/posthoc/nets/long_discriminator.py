@@ -1,0 +1,86 @@
+"""LongVideoGAN's discriminator of whole clips (Brooks et al. 2022). Inside, they are (N, T, H, W, C)."""
+
+import math
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from posthoc.data.types import DataSpec
+from posthoc.methods.resampling import fir
+from posthoc.nets.equalised import AFTER_ACTIVATION, Dense, activate
+from posthoc.nets.long_video import BILINEAR, convolve
+from posthoc.nets.sizes import Width
+from posthoc.schema import Section
+
+_HEAD_CONVOLUTIONS = 3
+
+
+class LongDiscriminatorConfig(Section):
+    channels: tuple[Width, ...] = Field((32, 64, 128, 256, 512), min_length=2, max_length=10)
+    """Before the first block, and after each. Every block halves space, and all but the first halve time."""
+    reach: int = Field(2, ge=0, le=8)
+    """The steps each way that those blocks' convolutions see."""
+    head: Width = 1024
+    """The width of the layers that see whole frames."""
+
+
+class _Conv(nn.Module):
+    def __init__(self, inputs: int, outputs: int, reach: int, edge: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(outputs, inputs, 2 * reach + 1, edge, edge))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+        self.scale, self.reach = AFTER_ACTIVATION / math.sqrt(self.weight[0].numel()), reach
+
+    def forward(self, x: Tensor) -> Tensor:
+        return activate(convolve(x, self.weight * self.scale, self.bias, self.reach))
+
+
+class _Block(nn.Module):
+    bilinear: Tensor
+
+    def __init__(self, inputs: int, outputs: int, reach: int, halved: tuple[int, ...]) -> None:
+        super().__init__()
+        self.first, self.second = _Conv(inputs, inputs, reach, 3), _Conv(inputs, outputs, reach, 3)
+        self.skip, self.halved = Dense(inputs, outputs, gain=1), halved
+        self.register_buffer("bilinear", torch.tensor(BILINEAR), persistent=False)
+
+    def _halve(self, x: Tensor) -> Tensor:
+        for dim in self.halved:
+            x = fir(x, self.bilinear, dim, down=2, padding=(1, 1 + x.shape[dim] % 2))
+        return x
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.second(self._halve(self.first(x))) + self.skip(self._halve(x))) / math.sqrt(2)
+
+
+class LongDiscriminator(nn.Module):
+    """One logit for each clip."""
+
+    def __init__(self, config: LongDiscriminatorConfig, spec: DataSpec) -> None:
+        super().__init__()
+        assert spec.frames
+        widths, head = config.channels, config.head
+        self.edge = max(spec.height, spec.width)
+        self.from_colors = Dense(spec.channels, widths[0])
+        self.blocks = nn.ModuleList(
+            _Block(*pair, config.reach, (1, 2, 3)) if number else _Block(*pair, 0, (2, 3))
+            for number, pair in enumerate(pairwise(widths))
+        )
+        places = math.ceil(self.edge / 2 ** len(self.blocks)) ** 2
+        steps = math.ceil(spec.frames / 2 ** (len(self.blocks) - 1))
+        self.from_frame = Dense(places * widths[-1], head)
+        self.over_time = nn.Sequential(*(_Conv(head, head, 1, 1) for _ in range(_HEAD_CONVOLUTIONS)))
+        self.from_clip = Dense(steps * head, head)
+        self.to_logit = Dense(head, 1, gain=1)
+
+    def forward(self, x: Tensor, label: None = None) -> Tensor:
+        down, across = (self.edge - size for size in x.shape[-2:])
+        x = F.pad(x, (across // 2, across - across // 2, down // 2, down - down // 2))
+        x = activate(self.from_colors(x.movedim(1, -1).contiguous()))
+        for block in self.blocks:
+            x = block(x)
+        x = self.over_time(activate(self.from_frame(x.flatten(2)))[:, :, None, None])
+        return self.to_logit(activate(self.from_clip(x.flatten(1))))[:, 0]

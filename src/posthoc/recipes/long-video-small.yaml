@@ -1,0 +1,28 @@
+# Endless 12x12 clips, such as those of benchmarks/landscapes.py; under 25 minutes on a CPU: data.path=FOLDER
+task: long-video
+data:
+  resolution: 12
+  frames: 32
+  labels: false
+model:
+  generator:
+    noise: {channels: 4, filters: 8, shortest: 16, longest: 256}
+    style_dim: 64
+    temporal: [48, 48, 32]
+    spatial: [16]
+    enlarging: [1, 2]
+  discriminator:
+    channels: [16, 32, 64]
+    reach: 1
+    head: 64
+loss:
+  r1_gamma: 0.1
+  augment: {color: 0, shift: 0.1, cutout: 0, stretch: 0}
+optimizer:
+  lr: 0.01
+schedule:
+  kind: cosine
+  final: 0.2
+train:
+  samples: 40k
+  batch: 8
