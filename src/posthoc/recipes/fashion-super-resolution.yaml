@@ -8,7 +8,7 @@ data:
     shrink: 4
 model:
   channels: 16
-  multipliers: [1, 2, 3]
+  multipliers: [1, 2, 2]
   blocks: 0
   attention: []
 loss:
@@ -24,12 +24,12 @@ schedule:
   warmup: 2k
   decay_start: 16k
 train:
-  samples: 120k
+  samples: 96k
   batch: 32
 sample:
   steps: 6
   sigma_min: 0.05
   sigma_max: 10
 sweep:
-  budget: 4000
+  budget: 3000
   final_images: 500
