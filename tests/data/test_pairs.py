@@ -11,7 +11,7 @@ from PIL import Image
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.data.stream import Stream
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, PosthocWarning
 from posthoc.seeding import Noise
 
 SMALL = (2, 2)
@@ -68,6 +68,8 @@ def test_names_with_an_ending_and_sizes_rounded_either_way(tmp_path):
     batch = everything(tmp_path / "large", resolution=16, source={"path": tmp_path / "small", "ending": "x4"})
     assert batch["source"].shape == (2, 3, 4, 4)
     assert source_levels(batch) == [101, 102]
+    with pytest.raises(PosthocError, match=r"names are like 1x4\.png \(data\.source\.ending"):
+        opened(tmp_path / "large", source={"path": tmp_path / "small"})
 
 
 def test_one_folder_can_be_both_sides(tmp_path):
@@ -120,7 +122,8 @@ def test_every_unmatched_and_missized_file_is_named_and_can_be_skipped(tmp_path,
     assert {problem["path"]: problem["reason"] for problem in report["problems"]} == expected
     assert (report["images"], report["source"]) == (3, {"channels": 3, "height": 2, "width": 2})
     assert {100, 107, 108, 7, 8} <= set(np.asarray(Image.open(report["sheet"])).ravel())
-    batch = everything(large, source=source, skip_bad=True)
+    with pytest.warns(PosthocWarning, match="skipping 7 unusable files"):
+        batch = everything(large, source=source, skip_bad=True)
     assert (levels(batch), source_levels(batch)) == ([0, 7, 8], [100, 107, 108])
 
 
@@ -128,7 +131,8 @@ def test_a_pair_whose_source_turns_out_damaged_is_replaced_whole(tmp_path):
     large, source = two_folders(tmp_path)
     data = opened(large, source=source, skip_bad=True, memory=0)
     write(source["path"], {"2.png": b"damaged"})
-    batch = data.reference.load(range(6))
+    with pytest.warns(PosthocWarning, match="is damaged"):
+        batch = data.reference.load(range(6))
     assert 2 not in levels(batch)
     assert source_levels(batch) == [100 + level for level in levels(batch)]
 

@@ -6,10 +6,11 @@ from pathlib import Path
 import pipelines
 import pytest
 import torch
+from datafiles import write
 from devices import worker
 from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
 from ranks import run_ranks
-from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat
+from tiny import DIGITS, ENLARGER, FLOW, STUDENT, assert_same, checkpoint, flat
 
 from posthoc.training.folder import RunFolder
 
@@ -41,6 +42,7 @@ TASKS = {
     ],
     "flow": lambda root, runs: [*FLOW, "loss.label_dropout=0.3"],
     "latent diffusion": lambda root, runs: [*DIGITS, *pipelines.latent_data(runs), "data.holdout=0"],
+    "enlarger": lambda root, runs: [*ENLARGER, "loss.corruption.rotation=0.1"],
     "distill": lambda root, runs: student(runs),
     "gan": lambda root, runs: GAN,
     "video gan": lambda root, runs: video_gan(root),
@@ -127,6 +129,8 @@ def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, t
     assert record["rounds"][0]
     if task != "tokenizer":
         prompt = ["--prompt", "a 1"] if task in ("masked by text", "style", "finetune") else []
+        if task == "enlarger":
+            prompt = ["--image", write(tmp_path / "small", {"a.png": 9})]
         device.cli("sample", run, *prompt, "--seeds", "0", *on_device, "--out", tmp_path / "samples")
         assert list((tmp_path / "samples").iterdir())
     device.cli("export", run, "--to", "safetensors", "--out", tmp_path / "model.safetensors")

@@ -14,6 +14,7 @@ from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
 from posthoc.methods.objectives import EdmObjective
 from posthoc.methods.sources import as_channels
+from posthoc.models.open import open_run
 from posthoc.seeding import Noise
 from posthoc.tasks.architectures import Edm2Config
 from posthoc.tasks.base import Setup
@@ -142,14 +143,12 @@ def test_an_enlarger_and_its_student_draw_what_their_source_shows(runs, tmp_path
         train(tmp_path / "other", *STUDENT, f"model.teacher={run}", "data.path=digits")
 
 
-def test_latents_keep_their_sources_in_pixels(tmp_path):
+def test_latents_keep_their_sources_in_pixels(runs):
     pytest.importorskip("diffusers")
-    pipelines.tiny_vae().save_pretrained(tmp_path / "vae")
-    pipelines.pictures(tmp_path / "images", size=16)
-    data = [f"data.path={tmp_path / 'images'}", "data.holdout=0", "data.flip=true", "data.source.shrink=4"]
-    model = posthoc.load(
-        train(tmp_path / "run", *DIGITS, *data, "data.labels=false", f"model.vae={tmp_path / 'vae'}")
-    )
+    paired = ("data.flip=true", "data.source.shrink=4", "data.labels=false", "data.holdout=0")
+    run = runs.trained(*DIGITS, *pipelines.latent_data(runs), *paired)
+    model, real = posthoc.load(run), open_run(run).data()
     assert model.sample([0], image=pixels(3, 4, 4)).shape == (1, 3, 16, 16)
-    real = opened(tmp_path / "images", flip=True, source={"shrink": 4}, labels=False)
-    assert torch.equal(Stream(model.task.prepare(real)).at(0, 16)["source"], Stream(real).at(0, 16)["source"])
+    encoded, plain = (Stream(data).at(0, 16) for data in (model.task.prepare(real), real))
+    assert "latent" in encoded
+    assert torch.equal(encoded["source"], plain["source"])

@@ -11,7 +11,7 @@ import soak
 from PIL import Image
 from ranks import run_python
 from safetensors.torch import load_file
-from tiny import DIGITS, assert_same, checkpoint, flat, toy
+from tiny import DIGITS, ENLARGER, assert_same, checkpoint, flat, toy
 
 from posthoc.training.folder import RunFolder
 
@@ -22,7 +22,9 @@ def times(run):
     return [int(folder.name) for folder in RunFolder(run).checkpoint_folders()]
 
 
-@pytest.mark.parametrize("task", ["diffusion", "several phases", "muon", "fp16 and sparse averaging"])
+@pytest.mark.parametrize(
+    "task", ["diffusion", "enlarger", "several phases", "muon", "fp16 and sparse averaging"]
+)
 def test_stopping_at_every_step_changes_no_bit(cli, tmp_path, task):
     arguments = {
         "diffusion": [
@@ -32,6 +34,7 @@ def test_stopping_at_every_step_changes_no_bit(cli, tmp_path, task):
             "train.micro_batch=3",
             "loss.label_dropout=0.3",
         ],
+        "enlarger": [*ENLARGER, "data.flip=true"],
         "several phases": toy(tmp_path, "Duel"),
         "muon": [*DIGITS, "optimizer.name=muon"],
     }.get(task) or [*toy(tmp_path), "train.precision=fp16", "ema.every=4"]

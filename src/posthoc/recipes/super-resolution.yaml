@@ -3,7 +3,7 @@ task: diffusion
 data:
   resolution: 64
   labels: false
-  holdout: 0.02
+  holdout: 0.1
   source:
     shrink: 4
 model:

@@ -96,13 +96,15 @@ def _by_name(
     ours, theirs = targets.listing, sources.listing
     is_one_file = suffix_of(config.path or "") in MEDIA_SUFFIXES and len(ours.names) == len(theirs.names) == 1
     found = [[0]] if is_one_file else partners(ours, theirs, config.ending)
-    problems = []
+    lacking, problems = f"has no source in {theirs.origin}", []
+    if theirs.names and not any(found):
+        lacking += f", whose names are like {theirs.names[0]} (data.source.ending allows for an ending)"
     source_rows = {place: row for row, place in enumerate(sources.usable.tolist())}
     rows = []
     for row, place in enumerate(targets.usable.tolist()):
         if len(own := found[place]) != 1:
             several = " and ".join(theirs.where(theirs.names[other]) for other in own[:2])
-            reason = f"has several sources, {several}" if own else f"has no source in {theirs.origin}"
+            reason = f"has several sources, {several}" if own else lacking
             problems.append(Problem(ours.where(ours.names[place]), reason))
         elif own[0] in source_rows:
             rows.append((row, source_rows[own[0]]))
