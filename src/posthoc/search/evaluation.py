@@ -23,6 +23,7 @@ from posthoc.models.open import is_model, load, open_run
 from posthoc.models.run import is_run
 from posthoc.search.colours import PUBLISHED_CLIPS, colours_of_files, colours_of_model
 from posthoc.search.scoring import Judge, Scorer
+from posthoc.tasks.base import Task
 from posthoc.tasks.model import Model
 from posthoc.units import parse_count
 
@@ -121,23 +122,24 @@ def sample_spec(model: Model) -> DataSpec:
     return spec_of(model.sample([0], prompt="" if model.task.takes_prompts else None).shape[1:])
 
 
+def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
+    """The `data:` keys that give real pictures the shape of the samples, `spec`."""
+    if isinstance(task, ReadsPairs):
+        return task.reference_options()
+    return {"resolution": (spec.height, spec.width), "channels": spec.channels}
+
+
 def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     """Without `sources`, the real pictures are shrunk."""
     task, spec = model.task, sample_spec(model)
     assert task.source_shape
-    values: dict[str, Any] = {
-        "resolution": (spec.height, spec.width),
-        "channels": spec.channels,
-        "frames": spec.frames,
-    }
-    if isinstance(task, ReadsPairs):
-        values = task.reference_options()
-    elif sources:
-        values["source"] = {"path": os.fspath(sources), "resolution": task.source_shape[1:]}
-    elif (factor := spec.height // task.source_shape[1]) > 1:
-        values["source"] = {"shrink": factor}
-    values |= {"path": ref, "labels": bool(task.spec.label_width), "memory": 0}
-    return open_data(DataConfig.parse(values), adjustable=False)
+    channels, *size = task.source_shape
+    values = {"path": ref, "frames": spec.frames, "labels": bool(task.spec.label_width), "memory": 0}
+    if sources:
+        values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
+    elif not isinstance(task, ReadsPairs) and size[0] < spec.height:
+        values["source"] = {"resolution": size}
+    return open_data(DataConfig.parse(values | reading_options(task, spec)), adjustable=False)
 
 
 def scorer_for(model: Model, source: str, batch: int | None = None, sources: Name | None = None) -> Scorer:

@@ -26,6 +26,7 @@ from posthoc.models.run import StoredRun, placed
 from posthoc.search import store
 from posthoc.search.colours import colours_of_model
 from posthoc.search.engine import Budget, Outcome, Search
+from posthoc.search.evaluation import reading_options
 from posthoc.search.gallery import facts_of, gallery_of
 from posthoc.search.panel import Panel, scoring_importer
 from posthoc.search.record import Record, Recorder
@@ -254,7 +255,9 @@ def _config_and_data(run: StoredRun, ref: str | None) -> tuple[SweepConfig, Data
         config, ref = config.replace(reference=ref), None
     if ref:
         spec = run.template.task.spec
-        size = {"resolution": (spec.height, spec.width), "channels": spec.channels}
+        if source.source and source.source.path and "data.source.path" not in run.overridden:
+            raise PosthocError(f"the pictures in {ref} need their own sources. Add data.source.path=FOLDER.")
+        size = reading_options(run.template.task, spec)
         # Items of other data were not held out of training.
         other = source.replace(path=ref, sets={}, target=None, params={}, holdout=0, subset=None)
         return config, open_data(other.replace(**size) if spec.kind == "pixels" else other, adjustable=False)
