@@ -61,4 +61,5 @@ def fir(
 
 def crop(x: Tensor, dim: int, length: int) -> Tensor:
     """The middle `length` samples along `dim`."""
-    return x.narrow(dim, (x.shape[dim] - length) // 2, length)
+    spare = x.shape[dim] - length
+    return x.narrow(dim, spare // 2, length) if spare else x  # Even a whole slice copies its gradient.

@@ -25,7 +25,7 @@ def lrelu(x: Tensor) -> Tensor:
 
 def clamped(x: Tensor) -> Tensor:
     """Within what 16 bits can convolve without an overflow (Karras et al. 2020)."""
-    return x.clamp(-_LIMIT, _LIMIT)
+    return F.hardtanh(x, -_LIMIT, _LIMIT)  # Its backward pass is far quicker than that of `clamp`.
 
 
 class Dense(nn.Module):

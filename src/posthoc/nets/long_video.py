@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from posthoc.data.types import DataSpec
 from posthoc.methods.motion import filter_bank
 from posthoc.methods.resampling import crop, fir, lowpass
-from posthoc.nets.equalised import EPSILON, Dense, Magnitude, Mapping, Tracked, clamped, lrelu, power
+from posthoc.nets.equalised import EPSILON, Dense, Magnitude, Mapping, Tracked, activate, clamped, power
 from posthoc.nets.sizes import Width
 from posthoc.schema import Section
 
 BILINEAR = (1 / 8, 3 / 8, 3 / 8, 1 / 8)
 OUTPUT_SCALE = 0.25
+_GAIN = math.sqrt(2)
 _SPARE_STEPS = (2, 4, 5)
 """At each end of a block's input, by halvings of the frame rate; further ones need as many as the last."""
 _HALVING_REACH = 5
@@ -81,12 +82,12 @@ class _Modulated(Magnitude):
         self.weight = nn.Parameter(torch.randn(outputs, inputs, span, 3, 3))
         self.affine = Dense(style_dim, inputs, gain=1, bias=1)
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+    def forward(self, x: Tensor, w: Tensor, added: Tensor, gain: float = 1) -> Tensor:
         weight = self.weight / math.sqrt(self.weight[0].numel())
         style = self.affine(crop(w, 1, x.shape[1]))
         y = convolve(x * _everywhere(style * self.inverse(), x), weight)
         variance = F.linear(crop(style, 1, y.shape[1]).square(), weight.square().sum((2, 3, 4)))
-        return y * _everywhere((variance.float() + EPSILON).rsqrt(), y)
+        return added.to(y.dtype).addcmul(y, _everywhere(gain * (variance.float() + EPSILON).rsqrt(), y))
 
 
 class _Block(nn.Module):
@@ -103,7 +104,7 @@ class _Block(nn.Module):
         self.skip = nn.Parameter(torch.randn(outputs, inputs))
         self.first_bias = nn.Parameter(torch.zeros(inputs))
         self.second_bias = nn.Parameter(torch.zeros(outputs))
-        self.size = size
+        self.size, self.used_steps = size, 2 * (span - 1)
         self.register_buffer("bilinear", torch.tensor(BILINEAR), persistent=False)
 
     def _doubled(self, x: Tensor, dim: int, length: int) -> Tensor:
@@ -111,27 +112,28 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor, w: Tensor, doubled_to: int | None = None) -> tuple[Tensor, list[Tensor]]:
         """The output, at twice the frame rate if `doubled_to` gives its length, and both inputs."""
-        hidden = self.first(x, w)
-        hidden = clamped(lrelu(hidden + self.first_bias.to(hidden.dtype)))
-        y = self.second(hidden, w)
+        # The activation's gain goes into small tensors. After the sum, it cancels the sum's 1 / sqrt(2).
+        hidden = clamped(activate(self.first(x, w, self.first_bias * _GAIN, _GAIN)))
         skip = self.skip * (self.first.inverse() / math.sqrt(x.shape[-1]))
-        y = (y + F.linear(crop(x, 1, y.shape[1]), skip)) / math.sqrt(2)
+        y = self.second(hidden, w, F.linear(crop(x, 1, x.shape[1] - self.used_steps), skip))
         if doubled_to:
             y = self._doubled(y, 1, doubled_to)
         if self.size:
             y = self._doubled(self._doubled(y, 2, self.size[0]), 3, self.size[1])
-        return clamped(lrelu(y + self.second_bias.to(y.dtype))), [x, hidden]
+        return clamped(activate(y + (self.second_bias * _GAIN).to(y.dtype))), [x, hidden]
 
 
 class _ToColors(Magnitude):
     def __init__(self, inputs: int, colors: int, style_dim: int) -> None:
         super().__init__()
-        self.linear = Dense(inputs, colors, gain=1)
+        self.weight = nn.Parameter(torch.randn(colors, inputs))
+        self.bias = nn.Parameter(torch.zeros(colors))
         self.affine = Dense(style_dim, inputs, gain=1, bias=1)
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        style = self.affine(crop(w, 1, x.shape[1])) * self.inverse()
-        return clamped(self.linear(x * _everywhere(style, x))).float() * OUTPUT_SCALE
+        style = self.affine(crop(w, 1, x.shape[1])) * (self.inverse() / math.sqrt(x.shape[-1]))
+        colors = x.flatten(2, 3) @ (style[..., None] * self.weight.T)
+        return clamped(colors.float() + self.bias).unflatten(2, x.shape[2:4]) * OUTPUT_SCALE
 
 
 class LongGenerator(Tracked):

@@ -8,7 +8,7 @@ model:
   generator:
     noise: {channels: 4, filters: 8, shortest: 16, longest: 256}
     style_dim: 64
-    temporal: [48, 48, 32]
+    temporal: [48, 32, 16]
     spatial: [16]
     enlarging: [1, 2]
   discriminator:
@@ -19,10 +19,10 @@ loss:
   r1_gamma: 0.1
   augment: {color: 0, shift: 0.1, cutout: 0, stretch: 0}
 optimizer:
-  lr: 0.01
+  lr: 0.015
 schedule:
   kind: cosine
   final: 0.2
 train:
-  samples: 40k
-  batch: 8
+  samples: 16k
+  batch: 4

@@ -26,7 +26,6 @@ _RENAMED = (
     (r"^latent_mapping\.layer_", "mapping.layers."),
     (r"^temporal_downsample_latent\.filter$", "halving"),
     (r"^w_to_temp_input\.", "from_style."),
-    (r"^to_rgb\.(weight|bias)$", r"to_colors.linear.\1"),
     (r"^to_rgb\.", "to_colors."),
     (r"\.weight_skip$", ".skip"),
     (r"\.bias_0$", ".first_bias"),
@@ -134,7 +133,7 @@ def _our_tensors(network: Network, blocks: list[str], path: Path) -> dict[str, T
         new = name.replace(block, f"blocks.{blocks.index(block)}") if block in blocks else name
         for pattern, replacement in _RENAMED:
             new = re.sub(pattern, replacement, new)
-        if new.endswith((".skip", ".linear.weight")):
+        if new.endswith((".skip", "to_colors.weight")):
             ours[new] = tensor.flatten(1)
         else:
             ours[new] = log_magnitude(tensor, path) if new.endswith(".log_magnitude") else tensor
