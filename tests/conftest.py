@@ -67,6 +67,11 @@ def edm_files():
 
 
 @pytest.fixture(scope="session")
+def long_video_files():
+    return upstream_files("nvidia/long-video")
+
+
+@pytest.fixture(scope="session")
 def muse_files():
     return upstream_files("muse")
 

@@ -29,3 +29,16 @@ def video_gan(folder):
         for number, clip in enumerate(moving_squares(6, 12)):
             write_video(folder / f"clips/{number}.mp4", clip)
     return ["video-gan", *SMALL, f"data.path={folder / 'clips'}", "data.resolution=16", "data.frames=4"]
+
+
+def long_video(folder):
+    """The same for LongVideoGAN's first stage."""
+    noise = "{channels: 2, filters: 2, shortest: 4, longest: 8}"
+    return [
+        "long-video-small",
+        *LOOP,
+        *(argument for argument in video_gan(folder) if argument.startswith(("data.", "loss."))),
+        "data.resolution=8",
+        f"model.generator={{noise: {noise}, style_dim: 4, temporal: [4, 4], spatial: [4], enlarging: [1]}}",
+        "model.discriminator={channels: [4, 4, 4], head: 4}",
+    ]

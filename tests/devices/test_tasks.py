@@ -8,7 +8,7 @@ import pytest
 import torch
 from datafiles import write
 from devices import worker
-from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
+from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan
 from ranks import run_ranks
 from tiny import DIGITS, ENLARGER, FLOW, STUDENT, assert_same, checkpoint, flat
 
@@ -46,6 +46,7 @@ TASKS = {
     "distill": lambda root, runs: student(runs),
     "gan": lambda root, runs: GAN,
     "video gan": lambda root, runs: video_gan(root),
+    "long video": lambda root, runs: long_video(root),
     "tokenizer": lambda root, runs: [
         *ADVERSARIAL_TOKENIZER,
         "loss.adversarial.start=0",
@@ -68,7 +69,7 @@ def arguments_of(runs, tmp_path_factory):
     def arguments(task):
         if task in NEED_DIFFUSERS:
             pytest.importorskip("diffusers")
-        if task == "video gan":
+        if "video" in task:
             pytest.importorskip("av")
         return [*TASKS[task](tmp_path_factory.getbasetemp(), runs), *QUIET]
 

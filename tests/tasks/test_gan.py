@@ -3,7 +3,7 @@ import json
 
 import pytest
 import torch
-from gan_runs import ADVERSARIAL_TOKENIZER, GAN, video_gan
+from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan
 from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 from sklearn.neighbors import KNeighborsClassifier
@@ -20,9 +20,14 @@ from posthoc.training.stepper import Stepper
 UNAUGMENTED = "loss.augment={color: 0, shift: 0, cutout: 0, stretch: 0}"
 
 
-@pytest.fixture(params=["gan", "video-gan", "tokenizer"])
+KINDS = ["gan", "video-gan", "tokenizer"]
+
+
+@pytest.fixture(params=KINDS)
 def arguments(request, tmp_path):
-    return {"gan": GAN, "tokenizer": ADVERSARIAL_TOKENIZER}.get(request.param) or video_gan(tmp_path)
+    if on_clips := {"video-gan": video_gan, "long-video": long_video}.get(request.param):
+        return on_clips(tmp_path)
+    return {"gan": GAN, "tokenizer": ADVERSARIAL_TOKENIZER}[request.param]
 
 
 @pytest.fixture
@@ -101,6 +106,7 @@ def test_the_discriminator_s_optimizer_makes_up_for_r1(tmp_path, gamma, ratio):
         assert optimizers[name].optimizer.param_groups[0]["betas"] == pytest.approx((0, 0.99**factor))
 
 
+@pytest.mark.parametrize("arguments", [*KINDS, "long-video"], indirect=True)
 def test_stopping_at_every_step_changes_no_bit(arguments, tmp_path):
     whole = train(tmp_path / "whole", *arguments, "train.micro_batch=3")
     for _ in range(6):
@@ -110,6 +116,7 @@ def test_stopping_at_every_step_changes_no_bit(arguments, tmp_path):
         assert_same(load_file(left), load_file(right))
 
 
+@pytest.mark.parametrize("arguments", [*KINDS, "long-video"], indirect=True)
 def test_accumulation_changes_only_rounding(arguments, tmp_path):
     whole, split = (train(tmp_path / str(size), *arguments, f"train.micro_batch={size}") for size in (8, 3))
     first, ours, theirs = (

@@ -1,0 +1,125 @@
+from itertools import islice
+
+import pytest
+import torch
+from gan_runs import long_video
+from scipy.signal import firwin
+from tiny import checkpoint, train
+
+import posthoc
+from posthoc.data.types import DataSpec
+from posthoc.launch import Launch
+from posthoc.methods.motion import filter_bank
+from posthoc.nets.equalised import Magnitude
+from posthoc.nets.long_discriminator import LongDiscriminator
+from posthoc.nets.long_video import LongGenerator, LongGeneratorConfig
+from posthoc.seeding import Noise
+from posthoc.tasks.base import Setup
+from posthoc.tasks.long_video import LongVideo, LongVideoConfig
+
+
+def fresh(temporal=(4, 4, 4), frames=8):
+    noise = {"channels": 2, "filters": 3, "shortest": 4, "longest": 40}
+    generator = {"noise": noise, "style_dim": 8, "temporal": temporal, "spatial": [4], "enlarging": [1]}
+    model = LongVideoConfig(generator=generator, discriminator={"channels": [2, 2], "head": 2})
+    spec = DataSpec(channels=3, height=5, width=6, frames=frames)
+    task = LongVideo(Setup(spec, model, LongVideo.LossConfig()))
+    task.main.requires_grad_(False)
+    return task
+
+
+def test_the_recipe_has_the_published_parameters():
+    launch = Launch.read("long-video", ["data.path=digits"])
+    model, (height, width) = launch.config.sections(launch.importer)["model"], launch.config.data.resolution
+    spec = DataSpec(channels=3, height=height, width=width, frames=launch.config.data.frames)
+    with torch.device("meta"):
+        networks = LongGenerator(model.generator, spec), LongDiscriminator(model.discriminator, spec)
+    generator, discriminator = (sum(p.numel() for p in network.parameters()) for network in networks)
+    assert (generator, round(discriminator / 1e6, 1)) == (83_215_939, 46.4)
+
+
+def test_the_noise_filters_are_the_published_ones():
+    noise = LongGeneratorConfig().noise
+    bank = filter_bank(noise.filters, noise.shortest, noise.longest)
+    for number, length in ((0, 125), (50, 535), (127, 5000)):
+        scale = 250 * 40 ** (number / 127)
+        taps = firwin(length, 2 / scale, width=12 / scale, fs=1)
+        assert bank[number, -length:].numpy() == pytest.approx(taps / (taps @ taps) ** 0.5, abs=1e-6)
+        assert not bank[number, :-length].any()
+
+
+@pytest.mark.parametrize("halvings", [0, 2, 6])
+def test_segments_equal_one_long_pass(halvings):
+    task, seeds = fresh([4] * (halvings + 1)), [3, 4]
+    whole = task.main(task.white(task.noise(seeds), range(192)), 192)
+    joined = torch.cat([*task.raw_segments(seeds, {}, None, 150)], 2)
+    assert whole.std(2).mean() > 0.01
+    assert (joined - whole[:, :, :150]).abs().max() < 1e-5
+    assert torch.equal(next(task.raw_segments(seeds, {}, None, 5)), joined[:, :, :5])
+
+
+def test_an_endless_clip_comes_in_passes_of_one_size():
+    task, sizes = fresh(), []
+    task.main.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape))
+    list(islice(task.segments([0], {}, None, 10**12), 3))
+    list(task.segments([0], {}, None, 32))
+    assert sizes == sizes[:1] * 4
+
+
+def test_a_frame_forgets_the_clip_s_beginning():
+    task = fresh()
+    clips = torch.cat([*task.raw_segments(range(200), {}, None, 128)], 2).mean((1, 3, 4))
+    likeness = clips.T.corrcoef()[0]
+    assert likeness[1] > 0.8
+    assert likeness[100:].abs().mean() < 0.15
+
+
+@pytest.mark.parametrize("frames", [8, 5])
+def test_training_sees_every_phase_of_the_slow_steps(frames):
+    task, seen = fresh(frames=frames), []
+    task.main.register_forward_hook(lambda _, inputs, clips: seen.append((inputs[0], clips)))
+    noise = Noise.of(range(32), "test")
+    task.phases()[0].loss({"image": torch.zeros(32)}, posthoc.Step(noise, noise))
+    white, clips = seen[0]
+    errors = (task.main(white, frames + 4).unfold(2, frames, 1) - clips.movedim(2, -1)[:, :, None]).abs()
+    least, phases = errors.amax((1, 3, 4, 5)).min(1)
+    assert least.max() < 1e-5
+    assert set(phases.tolist()) == {0, 1, 2, 3}
+
+
+def test_each_magnitude_follows_the_tensor_that_it_divides():
+    task, expected = fresh(), {}
+    layers = [module for module in task.main.modules() if isinstance(module, Magnitude)]
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda own, given: expected.update({own: given[0].square().mean()}))
+    _, powers = task.main(task.white(task.noise([0, 1]), range(8)), 8, with_powers=True)
+    task.main.track(powers.mean(0))
+    moved = [(layer.inverse().item() ** -2 - 0.999) * 1000 for layer in layers]
+    assert moved == pytest.approx([expected[layer].item() for layer in layers], abs=1e-3)
+
+
+@pytest.mark.parametrize(("size", "precision"), [([3, 3], "fp16"), ([9, 23], "bf16")])
+def test_any_size_trains_and_samples(tmp_path, size, precision):
+    changes = [
+        f"data.resolution={size}",
+        "data.frames=5",
+        "train.activation_checkpointing=true",
+        f"train.precision={precision}",
+    ]
+    run = train(tmp_path / "run", *long_video(tmp_path), *changes, "train.samples=16")
+    assert checkpoint(run)["networks/generator/to_colors.log_magnitude"] != 0
+    assert posthoc.load(run).sample([0]).shape == (1, 3, 5, *size)
+
+
+def test_what_does_not_fit_is_refused(cli, tmp_path):
+    def check(*changes):
+        return cli("train", *long_video(tmp_path), *changes, "--check")
+
+    check("data.path=digits", "data.frames=null").refused("long-video trains on clips")
+    check("model.generator.enlarging=[7]").refused("blocks 0 to 2")
+    check("model.generator.noise.shortest=99").refused("more than longest")
+    for name in "ab":
+        (tmp_path / "clips" / name).mkdir()
+    for number, clip in enumerate((tmp_path / "clips").glob("*.mp4")):
+        clip.rename(clip.parent / "ab"[number % 2] / clip.name)
+    check("data.labels=true").refused("takes no labels")
