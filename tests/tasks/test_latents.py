@@ -2,6 +2,7 @@ import io
 import json
 import sys
 import zipfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 from pipelines import pictures, tiny_vae
 
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, PosthocWarning
 from posthoc.methods.solvers import solve
 from posthoc.models.formats.edm2 import edm2_blueprint
 from posthoc.models.open import load, open_run, source_of
@@ -102,6 +103,21 @@ def test_an_edm2_latent_network_is_decoded_with_its_normalisation(tmp_path, vae,
         x = solve(lambda x, sigma: model.task.main(x, torch.full((2,), sigma)), start, model.settings)
         decoded = tiny_vae(levels=4).decode((x - final_mean) * EDM2_STD / final_std + EDM2_MEAN).sample
     assert (model.sample([0, 1]) - decoded.clamp(0, 1) * 255).abs().max() <= 0.51
+
+
+def test_a_guide_needs_latents_of_the_models_scale(tmp_path, vae):
+    blueprint = edm2_blueprint(pickled(vae_name=str(vae)), tmp_path)
+
+    def guided(**changes):
+        guide = source_of(tmp_path).build(blueprint | {"model": blueprint["model"] | changes})
+        return replace(source_of(tmp_path).build(blueprint), guide=guide).sample([0], guidance=2, steps=1)
+
+    doubled = (2 * EDM2_STD).flatten().tolist()
+    assert len(guided(sigma_data=1, latent_std=doubled)) == 1
+    with pytest.raises(PosthocError, match="sigma_data 1, and the model's"):
+        guided(sigma_data=1)
+    with pytest.warns(PosthocWarning, match="normalised otherwise"):
+        guided(latent_std=doubled)
 
 
 def test_an_unknown_encoder_is_refused(tmp_path):

@@ -188,6 +188,8 @@ class Diffusion(Task):
                     f"the guide has shape {self.guide.shape} and {self.guide.label_dim} classes; "
                     f"the model has {self.shape} and {self.label_dim}."
                 )
+            if self.latents and self.guide.latents:
+                self.latents.check_guide(self.guide.latents)
             if self.guide.source_shape not in (None, self.source_shape):
                 raise PosthocError(
                     f"the guide takes sources of shape {self.guide.source_shape}, and the model "

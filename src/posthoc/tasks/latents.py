@@ -11,7 +11,7 @@ from posthoc.data.sources import Data
 from posthoc.data.types import Dataset, DataSpec
 from posthoc.data.vae import Vae
 from posthoc.devices import autocast
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.methods.pixels import to_pixels
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
@@ -20,6 +20,8 @@ EDM2_VAE = "stabilityai/sd-vae-ft-mse"
 EDM2_MEAN, EDM2_STD = (5.81, 3.25, 0.12, -2.15), (4.17, 4.62, 3.71, 3.28)
 _MEASURED_ITEMS = 1024
 _DECODED_AT_ONCE = 8
+_SAME_SCALE = 0.05
+"""Statistics that were measured on parts of one data set differ by less than this share."""
 
 
 def draw_latents(posterior: Tensor, noise: Noise) -> Tensor:
@@ -148,6 +150,22 @@ class LatentSpace(nn.Module):
         self.mean.copy_(mean.view(-1, 1, 1))
         self.std.copy_((variance + stds.square().mean((0, 2, 3))).sqrt().clamp(min=1e-6).view(-1, 1, 1))
         self._to_measure = False
+
+    def check_guide(self, guide: "LatentSpace") -> None:
+        """A guide is given the model's latents as they are, so it must have learned on the same scale."""
+        ratio = (guide.sigma_data / guide.std) / (self.sigma_data / self.std)
+        shift = (guide.mean - self.mean) / self.std
+        if max((ratio - 1).abs().max(), shift.abs().max()) <= _SAME_SCALE:
+            return
+        if guide.sigma_data != self.sigma_data:
+            raise PosthocError(
+                f"the guide's latents are scaled to sigma_data {guide.sigma_data:g}, and the model's to "
+                f"{self.sigma_data:g}. Train the guide with the same model.sigma_data."
+            )
+        warn(
+            "the guide's latents are normalised otherwise than the model's, which distorts its guidance. "
+            "Train both with the same model.latent_mean and model.latent_std."
+        )
 
     def draw(self, posterior: Tensor, noise: Noise) -> Tensor:
         return (draw_latents(posterior, noise) - self.mean) * (self.sigma_data / self.std)
