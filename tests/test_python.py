@@ -32,7 +32,7 @@ def test_training_from_python_resumes_and_equals_the_command(cli, tmp_path):
 
 
 def test_a_run_gives_independent_models_and_evaluate_equals_eval(cli, run):
-    record = run.sweep(calls=3, **SMALL)
+    record = run.sweep("sweep.calls=3", **SMALL)
     assert record == json.loads((run.path / "sweep.json").read_text())
     winner, plain = run.model(), run.model(std="plain")
     before = plain.sample([0])

@@ -13,7 +13,7 @@ import torch
 
 from posthoc import distributed, progress
 from posthoc.assembly import build_averagers, build_stepper
-from posthoc.config.files import Overrides, chosen_keys, config_path, load_stored, load_values
+from posthoc.config.files import Overrides, as_texts, chosen_keys, config_path, load_stored, load_values
 from posthoc.config.run import RunConfig
 from posthoc.config.targets import Importer, trust, warn_of_edits
 from posthoc.data.config import DataConfig
@@ -54,7 +54,9 @@ _MOST_IN_A_GRID = 4096
 
 def run_name(recipe: str | os.PathLike[str], overrides: Overrides) -> str:
     """`digits-batch=64-path=cats`: the recipe, then the last part of each override's key and value."""
-    texts = [f"{k}={v}" for k, v in overrides.items()] if isinstance(overrides, Mapping) else overrides
+    texts = (
+        [f"{k}={v}" for k, v in overrides.items()] if isinstance(overrides, Mapping) else as_texts(overrides)
+    )
     pairs = (text.partition("=") for text in texts)
     parts = [f"{key.rpartition('.')[2]}={Path(value).name}" for key, _, value in pairs]
     return re.sub(r"[^\w.=-]+", "_", "-".join([Path(recipe).stem, *parts]), flags=re.ASCII)[:72].rstrip(".")

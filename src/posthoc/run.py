@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from posthoc import distributed, progress
-from posthoc.config.files import Overrides
+from posthoc.config.files import Overrides, as_texts
 from posthoc.metrics.metric import Metric
 from posthoc.models.open import load, open_run
 from posthoc.models.run import check_run
@@ -65,16 +65,13 @@ class Run:
         change any key. `out` is the folder for the results, by default the run's own. `ref` is the real data,
         if not the run's. `metric` and `features` are names, or objects of your own.
         """
-        names = {
-            key: value
-            for key, value in (("metric", metric), ("features", features))
-            if isinstance(value, str)
-        }
+        given = {"metric": metric, "features": features}
+        names = {key: value for key, value in given.items() if isinstance(value, str)}
         changes = {f"sweep.{key}": value for key, value in (settings | names).items() if value is not None}
         if isinstance(overrides, Mapping):
             overrides = {**overrides, **changes}
         else:
-            overrides = [*overrides, *(f"{key}={_text(value)}" for key, value in changes.items())]
+            overrides = [*as_texts(overrides), *(f"{key}={_text(value)}" for key, value in changes.items())]
         distributed.start(self.device)
         with progress.shown(show):
             self.last_sweep = sweep_run(

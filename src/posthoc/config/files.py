@@ -143,9 +143,14 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def as_texts(overrides: Sequence[str]) -> list[str]:
+    """One `key=value` may come without a list around it."""
+    return [overrides] if isinstance(overrides, str) else list(overrides)
+
+
 def _changes(overrides: Overrides) -> list[tuple[str, Any]]:
     if not isinstance(overrides, Mapping):
-        return [parse_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
+        return [parse_override(text) for text in as_texts(overrides)]
     for key in overrides:
         if not (isinstance(key, str) and _KEY.fullmatch(key)):
             raise PosthocError(f"{key!r} is not a config key. Write it like 'train.batch'.")
