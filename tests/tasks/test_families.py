@@ -165,6 +165,8 @@ def test_a_sweep_by_samples_searches_guidance_steps_and_strength_against_the_bas
         assert len({row["settings"].get(name) for row in tried}) > 1, name
     assert all(row["calls"] == row["settings"]["steps"] for row in tried)
     assert any("base" in row["roles"] for row in record["final"])
+    report = (tmp_path / "report.html").read_text()
+    assert "costs no second call" in report and "costs two calls" not in report
 
 
 def test_a_base_in_16_bits_has_nearly_its_loss(runs):

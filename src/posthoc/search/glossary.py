@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 _TERMS = {
     "std": "The length of the moving average (EMA) of the weights, as a share of the run so far. At 0.05 it "
@@ -32,6 +32,14 @@ _TERMS = {
 }
 
 
+@runtime_checkable
+class ExplainsSettings(Protocol):
+    """A task whose sampler settings the terms above lack, or would describe wrongly."""
+
+    def meanings(self) -> dict[str, str]:
+        """A plain sentence or two for each such setting."""
+
+
 def glossary_of(record: Mapping[str, Any]) -> dict[str, str]:
     """The metric, the further columns, and the terms that the finalists' table uses."""
     rows, metric = record["final"], record["metric"]
@@ -45,6 +53,7 @@ def glossary_of(record: Mapping[str, Any]) -> dict[str, str]:
         judge = "" if about["is_share"] else f" It is {about['title'].partition(': ')[2]}."
         entries[name.replace("_", " ")] = about["meaning"] + real + limit + judge
     used = " | ".join(words)
+    terms = record.get("terms", _TERMS) | record.get("meanings", {})
     return entries | {
-        term: text for term, text in record.get("terms", _TERMS).items() if re.search(rf"\b{term}\b", used)
+        term: text for term, text in terms.items() if re.search(rf"\b{re.escape(term)}\b", used)
     }

@@ -28,6 +28,7 @@ from posthoc.search.colours import colours_of_model
 from posthoc.search.engine import Budget, Outcome, Search
 from posthoc.search.evaluation import reading_options
 from posthoc.search.gallery import facts_of, gallery_of
+from posthoc.search.glossary import ExplainsSettings
 from posthoc.search.panel import Panel, scoring_importer
 from posthoc.search.record import Record, Recorder
 from posthoc.search.results import check_results_folder, write_results
@@ -202,6 +203,7 @@ class RunSweep:
             "notes": record["notes"] + self._cautions(),
             "screen": list(Recorder(self.run.snapshots).rows(screen, None).values()),
             "figures": panel.describe_figures(),
+            "meanings": task.meanings() if isinstance(task := panel.model.task, ExplainsSettings) else {},
             "most_calls": self.space.most_calls,
             "curve": [by_label[str(candidate)] for candidate in verdict.curve],
             "run": os.path.relpath(self.run.folder.path.resolve(), folder.resolve()),

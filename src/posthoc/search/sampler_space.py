@@ -13,8 +13,9 @@ from posthoc.tasks.model import Model
 from posthoc.tasks.settings import USUAL_CALLS, Range, SearchSpace
 
 KIND = "kind of guidance"
-NONE, CLASSIFIER_FREE, AUTO, BY_MODEL = "none", "classifier-free", "autoguidance", "by a model"
-_GUIDED = (CLASSIFIER_FREE, AUTO, BY_MODEL)
+NONE, BY_ITSELF, AUTO, BY_MODEL = "none", "by itself", "autoguidance", "by a model"
+"""A model guides itself by its prediction without the condition, or takes the weight as an input."""
+_GUIDED = (BY_ITSELF, AUTO, BY_MODEL)
 _WEIGHT, _GUIDE_WEIGHT = "guidance weight", "guide's weight"
 _GUIDE_LENGTH, _GUIDE_TIME = "guide's length", "guide's time"
 _ABOVE, _BELOW = "lowest guided noise level", "highest guided noise level"
@@ -46,7 +47,7 @@ class SamplerSpace(Space):
             return None
         settings = {name: value for name, value in values.items() if name.isidentifier()}
         if kind:
-            weight = _WEIGHT if kind == CLASSIFIER_FREE else _GUIDE_WEIGHT
+            weight = _WEIGHT if kind == BY_ITSELF else _GUIDE_WEIGHT
             settings["guidance"] = 1.0 if kind == NONE else values[weight]
         if kind in _GUIDED and _BELOW in values:
             last_level = settings.get("sigma_min", getattr(self.model.settings, "sigma_min", 0))
@@ -141,7 +142,7 @@ def sampler_space(
 
     own = dict(model.settings)
     unguided = own.get("guidance") in (1, None)
-    usual = weights.usual | own | {KIND: NONE if unguided else CLASSIFIER_FREE, CALLS: most_calls}
+    usual = weights.usual | own | {KIND: NONE if unguided else BY_ITSELF, CALLS: most_calls}
     space = SamplerSpace(
         axes=tuple(axes),
         usual=usual | {_WEIGHT: None if unguided else own["guidance"]},
@@ -212,8 +213,8 @@ def _guidance_axes(
     if strong != () and not config.guide and (own or (strong and not task.takes_guide)):
         weights = strong or offered["guidance"]
         weights = weights if isinstance(weights, Range) else tuple(w for w in weights if w != 1)
-        kinds.append(CLASSIFIER_FREE)
-        axes.append(Axis(_WEIGHT, weights, needs=(KIND, (CLASSIFIER_FREE,))))
+        kinds.append(BY_ITSELF)
+        axes.append(Axis(_WEIGHT, weights, needs=(KIND, (BY_ITSELF,))))
     auto = _guide_axes(config, times) if config.autoguidance and task.takes_guide and not config.guide else []
     if strong != () and has_setting and (config.guide or auto):
         kinds.append(BY_MODEL if config.guide else AUTO)

@@ -241,6 +241,14 @@ class Finetune(Task):
             space["lora_scale"] = Range(0.7, 1.3, limits=(0.25, 2.0))
         return space
 
+    def meanings(self) -> dict[str, str]:
+        meanings = {"lora_scale": "The LoRA's strength: 0 is the base, and 1 the adapter as it was trained."}
+        if self.family.distilled:
+            meanings["guidance"] = (
+                "How closely to follow the prompt. It is an input, and costs no second call."
+            )
+        return meanings
+
     def scaled(self, settings: FinetuneSettings) -> AbstractContextManager[None]:
         self._check_settings(settings)
         return scaled_lora(self.main, settings.lora_scale)
