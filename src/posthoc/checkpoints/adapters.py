@@ -54,14 +54,10 @@ class Adapter:
 def _rank(entries: Mapping[str, Entry], down: str, up: str) -> int | None:
     """The rank, if `up @ down` makes sense."""
     first, second = entries[down], entries[up]
-    floats = {first.dtype, second.dtype} <= {*FLOATS, "float64"}
-    if (
-        floats
-        and min(len(first.shape), len(second.shape)) >= 2
-        and math.prod(second.shape[1:]) == first.shape[0]
-    ):
-        return first.shape[0]
-    return None
+    are_floats = {first.dtype, second.dtype} <= {*FLOATS, "float64"}
+    are_matrices = min(len(first.shape), len(second.shape)) >= 2
+    fit = are_floats and are_matrices and math.prod(second.shape[1:]) == first.shape[0]
+    return first.shape[0] if fit else None
 
 
 def _is_middle(entry: Entry, rank: int, down: Entry) -> bool:
@@ -87,16 +83,19 @@ def _pair(entries: Mapping[str, Entry], match: re.Match[str]) -> LoraPair | None
     return LoraPair(down, up, alpha if is_scalar else None, middle)
 
 
-def _strangers(entries: Mapping[str, Entry], ranks: dict[str, int], known: set[str | None]) -> Iterator[str]:
+def _unknown_tensors(
+    entries: Mapping[str, Entry], ranks: dict[str, int], known: set[str | None]
+) -> Iterator[str]:
     """Tensors that belong to an adapter in a way that is not known. `ranks` has each adapted module's."""
     named_lora, total = [], sum(entry.numel for entry in entries.values())
     for name in (name for name in entries if name not in known):
         own = name.rpartition(":")[2]
         kohya = _KOHYA_MODULE.match(own)
-        module = next(
-            (name[: dot.end()] for dot in re.finditer(r"\.", name) if name[: dot.end()] in ranks), None
-        )
-        rest = name[len(module) :] if module else own[kohya.end() :] if kohya else None
+        prefixes = (name[: dot.end()] for dot in re.finditer(r"\.", name))
+        module = next((prefix for prefix in prefixes if prefix in ranks), None)
+        rest = own[kohya.end() :] if kohya else None
+        if module:
+            rest = name[len(module) :]
         if name.endswith(".bias") or (rest is not None and _HARMLESS.fullmatch(rest)):
             continue
         shares_rank = module is not None and ranks[module] in entries[name].shape
@@ -130,8 +129,8 @@ def find_adapter(entries: Mapping[str, Entry], folders: Iterable[Path] = ()) -> 
             ranks[module] = entries[pair.down].shape[0]
     configs = [config_in(folder, ADAPTER_CONFIG) for folder in sorted(set(folders))]
     unknown = next(filter(None, (_unknown_setting(config, ranks.values()) for config in configs)), None)
-    stranger = next(_strangers(entries, ranks, {name for pair in pairs for name in pair}), None)
-    if unknown or stranger:
-        return Adapter(unknown=unknown or f"an adapter with the tensor '{stranger}'")
+    unknown_tensor = next(_unknown_tensors(entries, ranks, {name for pair in pairs for name in pair}), None)
+    if unknown or unknown_tensor:
+        return Adapter(unknown=unknown or f"an adapter with the tensor '{unknown_tensor}'")
     resizable = not any(pair.middle or "hira_" in pair.down for pair in pairs)
     return Adapter([pair for pair in pairs if entries[pair.down].numel], resizable)

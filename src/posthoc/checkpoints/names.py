@@ -56,15 +56,7 @@ def _by_pattern(stem: str, pattern: str) -> tuple[str, int | None]:
         if found and not found[1].strip().isdecimal():
             raise ValueError(f"in '{stem}' it finds '{found[1]}'")
         return (stem[: found.start()], int(found[1])) if found else (stem, None)
-    except (
-        re.error,
-        AttributeError,
-        IndexError,
-        TypeError,
-        ValueError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except Exception as error:  # A pattern may fail to compile, or lack its group, in many ways.
         raise PosthocError(f"--step_pattern needs one group of digits, like 'it(\\d+)': {error}.") from None
 
 
@@ -106,8 +98,7 @@ def parse_name(stem: str, pattern: str | None = None) -> Name:
             name.number = int(found[1]) * (1000 if found[2] else 1)
             text = text[: found.start()] + text[found.end(2) :]
     name.run = text.strip(SEPARATORS) or DEFAULT_RUN
-    name.variant = "".join([*(match[0] for match in dates + settings), MARK.sub("", ending)]).strip(
-        SEPARATORS
-    )
+    variant = "".join(match[0] for match in dates + settings) + MARK.sub("", ending)
+    name.variant = variant.strip(SEPARATORS)
     name.figure = _validation_figure(figures)
     return name

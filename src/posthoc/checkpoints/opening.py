@@ -84,10 +84,8 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def holds_weights(folder: Path) -> bool:
     try:
-        parts = [
-            folder,
-            *(path for path in _listed(folder) if path.is_dir() and not path.name.startswith(".")),
-        ]
+        inner = [path for path in _listed(folder) if path.is_dir() and not path.name.startswith(".")]
+        parts = [folder, *inner]
         return any(_weight_files(part) or any(part.glob("*.distcp")) for part in parts)
     except DamagedFile:  # Such as lost+found, which may not be listed.
         return False
@@ -127,10 +125,10 @@ def _names(files: list[Path]) -> set[str]:
 
 
 def _leave_out(path: Path, whole: Checkpoint) -> None:
-    whole.companions += [path] if path.is_file() else []
-    whole.notes.append(
-        f"{path.relative_to(whole.path).as_posix()} is not averaged; an output has a copy of it"
-    )
+    if path.is_file():
+        whole.companions.append(path)
+    name = path.relative_to(whole.path).as_posix()
+    whole.notes.append(f"{name} is not averaged; an output has a copy of it")
 
 
 def _read_parts(whole: Checkpoint, key: str | None) -> list[Checkpoint]:
@@ -138,8 +136,9 @@ def _read_parts(whole: Checkpoint, key: str | None) -> list[Checkpoint]:
     has_own = bool(models)
     for part in filter(Path.is_dir, _listed(whole.path)):
         # Beside whole weights, what DeepSpeed or FSDP saved is the same model again, to resume from.
-        resumes = re.fullmatch(r"global_step\d+|pytorch_model_fsdp_\d+", part.name)
-        if has_own if resumes else not _is_part_of_model(part):
+        is_to_resume = re.fullmatch(r"global_step\d+|pytorch_model_fsdp_\d+", part.name)
+        is_wanted = not has_own if is_to_resume else _is_part_of_model(part)
+        if not is_wanted:
             continue
         if not part.name.endswith("_ema"):
             models += _read_part(part, whole, key)

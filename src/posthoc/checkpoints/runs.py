@@ -35,7 +35,7 @@ def _by_variant(run: str, members: list[Found]) -> Runs:
     return {run: members}
 
 
-def _home(run: str, members: list[Found], runs: Runs) -> str | None:
+def _owner_run(run: str, members: list[Found], runs: Runs) -> str | None:
     """The run that a trainer's best or last files belong to."""
     if not MARK.search(run):
         return None
@@ -74,8 +74,8 @@ def group(everything: list[Found], chosen: str | None = None) -> Runs:
     if chosen not in runs:
         _join_singles(runs)
     for run in [run for run in runs if run != chosen]:
-        if (home := _home(run, runs[run], runs)) is not None:
+        if (owner := _owner_run(run, runs[run], runs)) is not None:
             for found in runs[run]:
                 found.name.variant = ""
-            runs[home] += runs.pop(run)
+            runs[owner] += runs.pop(run)
     return {name: files for run, members in runs.items() for name, files in _by_variant(run, members).items()}

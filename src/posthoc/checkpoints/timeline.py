@@ -49,10 +49,9 @@ def _epochs(members: list[Found]) -> Dates:
     stored = _dates(members, lambda found: found.facts.epoch, "stored epoch")
     labelled = _dates(members, lambda found: found.name.epoch, "epoch in the name")
     bare = _dates(members, lambda found: found.name.number, "")
-    pairs = sorted(
-        (time, stored[found][0]) for found, (time, _) in (bare | labelled).items() if found in stored
-    )
-    offsets = {named - epoch for named, epoch in pairs}
+    named = bare | labelled
+    pairs = sorted((named[found][0], stored[found][0]) for found in named if found in stored)
+    offsets = {number - epoch for number, epoch in pairs}
     if offsets in ({0}, {1}):  # Loops count from 0, and many names from 1.
         shift = offsets.pop()
         return labelled | {found: (epoch + shift, source) for found, (epoch, source) in stored.items()}
@@ -67,9 +66,8 @@ def _choose_axis(members: list[Found], by_pattern: bool) -> tuple[str, Dates, li
         return "steps", steps, []
     epochs = _epochs(members)
     others = [found for found in members if found.name.numbered and found not in steps]
-    bare = _dates(
-        [found for found in others if found not in epochs], lambda f: f.name.number, "number in the name"
-    )
+    unlabelled = [found for found in others if found not in epochs]
+    bare = _dates(unlabelled, lambda found: found.name.number, "number in the name")
     series = [found for found in steps if found.name.numbered]
     if not others:
         return ("steps", steps, []) if steps or not epochs else ("epochs", epochs, [])
@@ -124,11 +122,10 @@ def arrange(members: list[Found], *, by_pattern: bool = False) -> Timeline:
     for found, (time, source) in dates.items():
         found.time, found.dated_by = time + shift, source + (", plus 1" if shift else "")
     for found in sorted(dates, key=_preference):
-        if not 0 < (found.time or 0) <= MAX_TIME:
-            reason = (
-                "its number is too large for a step" if found.time else "saved at step 0, before training"
-            )
-            timeline.left_out.append(LeftOut(found.path, reason))
+        if not found.time:
+            timeline.left_out.append(LeftOut(found.path, "saved at step 0, before training"))
+        elif found.time > MAX_TIME:
+            timeline.left_out.append(LeftOut(found.path, "its number is too large for a step"))
         elif timeline.checkpoints and timeline.checkpoints[-1].time == found.time:
             timeline.left_out.append(_merge_twin(found, timeline.checkpoints[-1], unit))
         else:
@@ -139,7 +136,8 @@ def arrange(members: list[Found], *, by_pattern: bool = False) -> Timeline:
     for found in timeline.checkpoints:
         # The longest history tells best which metric counts, and in which direction.
         found.figure = timeline.checkpoints[-1].facts.history.get(found.time or 0, found.figure)
-        found.marks |= {"best"} if found.path.name == best else set()
+        if found.path.name == best:
+            found.marks |= {"best"}
     return timeline
 
 

@@ -27,13 +27,10 @@ def _show(facts: dict[str, Any]) -> None:
     say_table(["std", "before", "after"], rows)
     if facts["earlier"]:
         say("\nEarlier stopping points, by the median error of those lengths:")
-        rows = [
-            [
-                f"{row['time']:,}",
-                *(format_error(median(e[s] for e in row["errors"])) for s in ("before", "after")),
-            ]
-            for row in facts["earlier"]
-        ]
+        rows = []
+        for row in facts["earlier"]:
+            medians = [median(error[side] for error in row["errors"]) for side in ("before", "after")]
+            rows.append([f"{row['time']:,}", *map(format_error, medians)])
         say_table([unit, "before", "after"], rows)
     if lost := facts["lost_times"]:
         say(f"\nStopping points that lose all their snapshots ({unit}): {' '.join(map(str, lost))}")

@@ -27,7 +27,7 @@ _FIXED: Any = {
 _ONLY_AT_THE_START: Any = {"networks": {"__all__": {"weights", "weights_prefix"}}}
 
 
-class NetworkConfig(NetworkBlueprint):
+class NetworkSection(NetworkBlueprint):
     weights: Location | None = None
     """Where a new run takes its first weights from. A resumed run takes them from its checkpoint."""
     weights_prefix: str = ""
@@ -39,7 +39,7 @@ class NetworkConfig(NetworkBlueprint):
 
 class RunConfig(LoopConfig, TaskSections):
     data: DataConfig
-    networks: dict[str, NetworkConfig] = Field(default_factory=dict)
+    networks: dict[str, NetworkSection] = Field(default_factory=dict)
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: Schedule = Schedule()
     preview: PreviewConfig = PreviewConfig()
@@ -51,8 +51,8 @@ class RunConfig(LoopConfig, TaskSections):
         sections = self.sections(importer)
         return self.model_copy(update={key: part.model_dump(mode="json") for key, part in sections.items()})
 
-    def network(self, name: str) -> NetworkConfig:
-        return self.networks.get(name, NetworkConfig())
+    def network(self, name: str) -> NetworkSection:
+        return self.networks.get(name, NetworkSection())
 
     def optimizer_for(self, name: str) -> OptimizerConfig:
         values = self.optimizer.model_dump() | self.network(name).optimizer

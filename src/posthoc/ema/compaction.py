@@ -1,6 +1,7 @@
 """Choosing the snapshots worth keeping, and keeping only those."""
 
 import filecmp
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import DriftSystem, covariance, paper_coefficients
 from posthoc.ema.soundness import check_sound
 from posthoc.ema.summary import SHOWN_STDS, errors_by_std
+from posthoc.ema.survey import SNAPSHOTS
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import discard, recover
 from posthoc.storage.lock import sole_writer
@@ -53,9 +55,8 @@ class _Selection:
     def drop(self, alive: list[int], needed: set[int], count: int) -> list[int]:
         """Drop, one at a time, the source that is missed least."""
         whole = self.system
-        matrix, right = replace(
-            whole, sources=whole.sources[np.ix_(alive, alive)], cross=whole.cross[alive]
-        ).bordered()
+        system = replace(whole, sources=whole.sources[np.ix_(alive, alive)], cross=whole.cross[alive])
+        matrix, right = system.bordered()
         inverse, x = np.linalg.inv(matrix), np.linalg.solve(matrix, right)
         free = [row for row, source in enumerate(alive) if source not in needed]
         for _ in range(count):
@@ -85,7 +86,8 @@ def choose(
         # Updates of the inverse lose digits, so it is computed afresh every few drops.
         alive = selection.drop(alive, needed, min(len(alive) - keep, 1 + len(alive) // 16))
     # Early drops were decided among files that have since gone, so each gets further chances.
-    for candidate in [*range(len(sources))] * _EXCHANGE_ROUNDS if keep <= _MAX_EXCHANGED else ():
+    rounds = _EXCHANGE_ROUNDS if keep <= _MAX_EXCHANGED else 0
+    for _, candidate in itertools.product(range(rounds), range(len(sources))):
         if candidate not in alive:
             alive = selection.drop([*alive, candidate], needed, 1)
     return [sources[index] for index in alive]
@@ -129,10 +131,8 @@ def _delete(snapshots: Sequence[Snapshot]) -> None:
 
 def _protected(snapshots: SnapshotSet) -> dict[Snapshot, str]:
     """What stays whatever the choice, and why."""
-    nearby = [
-        *snapshots.folder.iterdir(),
-        *(file for item in snapshots.snapshots for file in item.path.glob("*")),
-    ]
+    inside = [file for item in snapshots.snapshots for file in item.path.glob("*")]
+    nearby = [*snapshots.folder.iterdir(), *inside]
     links = {path: path.resolve() for path in nearby if path.is_symlink()}
     reasons = {}
     for snapshot in snapshots.snapshots:
@@ -178,11 +178,8 @@ def _earlier_times(snapshots: SnapshotSet) -> list[int]:
 
 def _run_folder(folder: Path) -> Path | None:
     """The run whose lock covers `folder`, if there is one."""
-    folder = folder.resolve()
-    homes = (folder, folder.parent)
-    return next(
-        (home for home in homes if (home / "run.json").is_file() and (home / "snapshots").is_dir()), None
-    )
+    places = (folder.resolve(), folder.resolve().parent)
+    return next((run for run in places if (run / "run.json").is_file() and (run / SNAPSHOTS).is_dir()), None)
 
 
 def compact(
@@ -202,9 +199,8 @@ def compact(
     """
     with ExitStack() as stack:
         if delete:
-            folder = Path(
-                folder
-            ).expanduser()  # Only a local path may be deleted from, never the Hub's cache.
+            # Only a local path may be deleted from, never the Hub's cache.
+            folder = Path(folder).expanduser()
             if run := _run_folder(folder):
                 stack.enter_context(sole_writer(run))
         before = SnapshotSet.open(folder, **options)

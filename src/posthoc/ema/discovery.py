@@ -6,7 +6,7 @@ from posthoc.checkpoints.found import LeftOut
 from posthoc.ema.foreign import ReadOptions
 from posthoc.ema.profiles import PowerProfile
 from posthoc.ema.snapshots import Snapshot, check_alike
-from posthoc.ema.survey import Run, Survey, survey_folder
+from posthoc.ema.survey import Members, Survey, survey_folder
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.storage.layout import DamagedFile
 
@@ -22,7 +22,7 @@ def _describe(left_out: list[LeftOut]) -> str:
     return text + (f"; and {more:,} more, which `posthoc inspect` lists." if more > 0 else ".")
 
 
-def _choose_run(folder: Path, survey: Survey, options: ReadOptions) -> Run:
+def _choose_run(folder: Path, survey: Survey, options: ReadOptions) -> Members:
     runs, prefix = survey.runs, options.prefix
     if not runs:
         raise PosthocError(
@@ -39,7 +39,8 @@ def _choose_run(folder: Path, survey: Survey, options: ReadOptions) -> Run:
         for name, run in runs.items()
         if any(isinstance(item, Snapshot) and item.path.parent != folder for item in run)
     }
-    for name in sorted(runs.keys() - inner.keys()) if len(inner) == 1 else ():
+    passed_over = sorted(runs.keys() - inner.keys()) if len(inner) == 1 else []
+    for name in passed_over:
         warn(f"using snapshots/, not the checkpoints beside it. For those, use --inprefix (prefix=) {name}.")
     runs = inner or runs
     readable = survey.doubtful or any(isinstance(item, Snapshot) for run in runs.values() for item in run)
@@ -70,10 +71,9 @@ def _without_twins(snapshots: list[Snapshot]) -> list[Snapshot]:
     unique: dict[object, Snapshot] = {}
     for snapshot in sorted(snapshots, key=lambda item: (item.time, item.path.suffix != ".safetensors")):
         first = unique.setdefault((snapshot.time, snapshot.profile), snapshot)
-        copy = (
-            first.checksum == snapshot.checksum if first.checksum else first.path.stem == snapshot.path.stem
-        )
-        if not copy:
+        same_name = first.path.stem == snapshot.path.stem
+        is_copy = first.checksum == snapshot.checksum if first.checksum else same_name
+        if not is_copy:
             raise PosthocError(
                 f"{first.path} and {snapshot.path} are both at {snapshot.time:,} {snapshot.unit}, so they "
                 "seem to be of two runs. Move one run to another folder."

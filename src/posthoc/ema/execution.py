@@ -99,7 +99,9 @@ def whole(reader: Reader, index: int, name: str) -> "Tensor":
 def _copy(plan: Plan, names: Sequence[str], reader: Reader, destination: Destination) -> None:
     for index, snapshot in enumerate(reader.snapshots):
         outputs = [output for output, target in enumerate(plan.targets) if target.latest is snapshot]
-        for name in names if outputs or snapshot.checksum else ():
+        if not outputs and not snapshot.checksum:
+            continue
+        for name in names:
             start = 0
             for part in reader.parts(index, name):
                 bits = floats.convert(part, snapshot.entries[name].dtype, destination.dtypes[name], name)

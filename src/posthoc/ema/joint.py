@@ -55,9 +55,9 @@ class JointAverages:
         stored = {name: self._all(name) for name in (pair.down, pair.up, pair.middle) if name}
         downs, old_rank = stored[pair.down], len(stored[pair.down][0])
         rank = self._plan.rank or old_rank
-        coefficients = (
-            self._scaled_by_alpha(pair.alpha, rank / old_rank) if pair.alpha else self._coefficients
-        )
+        coefficients = self._coefficients
+        if pair.alpha:
+            coefficients = self._scaled_by_alpha(pair.alpha, rank / old_rank)
         if pair.middle:
             downs = list(map(through_middle, downs, stored[pair.middle]))
         squares = []

@@ -33,18 +33,18 @@ def is_flat(latest: Snapshot, form: str) -> bool:
     return form == "safetensors" or latest.kind == "posthoc"
 
 
+def suffix_like(latest: Snapshot, form: str) -> str:
+    """How an output's name ends. A folder's has no suffix."""
+    if is_flat(latest, form):
+        return ".safetensors"
+    return "" if latest.path.is_dir() else split_suffix(latest.path)[1]
+
+
 def output_name(prefix: str, target: Target, form: str, detail: str = "") -> str:
     """Like EDM2's: the time in thousands of samples (or in steps), then the length."""
     latest = target.latest
     time = target.time // 1000 if latest.unit == "samples" else target.time
-    suffix = (
-        ".safetensors"
-        if is_flat(latest, form)
-        else ""
-        if latest.path.is_dir()
-        else split_suffix(latest.path)[1]
-    )
-    return f"{prefix}-{time:07d}-{target.profile.tag}{detail}{suffix}"
+    return f"{prefix}-{time:07d}-{target.profile.tag}{detail}{suffix_like(latest, form)}"
 
 
 def stored_record(path: Path, key: str | None = None) -> dict[str, Any] | None:
@@ -65,9 +65,10 @@ def is_intact(path: Path) -> bool:
         return all(is_intact(file) for file in path.rglob("*") if file.suffix in SUFFIXES and file.is_file())
     if path.suffix == ".safetensors":
         file = open_safetensors(path)
-        stored = (record_of(file) or {}).get(_CHECKSUM)
-        return stored is None or stored == checksums.as_text(
-            sum(_hash_of(path, entry) for entry in file.entries.values())
+        if (stored := (record_of(file) or {}).get(_CHECKSUM)) is None:
+            return True
+        return bool(
+            stored == checksums.as_text(sum(_hash_of(path, entry) for entry in file.entries.values()))
         )
     if zipfile.is_zipfile(path):
         with reading(path), zipfile.ZipFile(path) as archive:
@@ -131,7 +132,8 @@ class Output:
             self._copy_folder(path)
         for prefix, file in latest.files:
             self._like(prefix, file)
-        for prefix, file in latest.origin.mirrors if latest.origin else ():
+        mirrors = latest.origin.mirrors if latest.origin else []
+        for prefix, file in mirrors:
             self._add_places(prefix, file.entries)
             if file.path not in [own.path for _, own in latest.files]:
                 self._seal_later(file)

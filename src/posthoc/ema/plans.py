@@ -64,9 +64,10 @@ class Plan:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         shapes = {name: entry.shape for name, entry in self.targets[0].latest.entries.items()}
-        for down, up, *_ in self.pairs if self.rank else ():
-            shapes[down] = (self.rank or 0, *shapes[down][1:])
-            shapes[up] = (shapes[up][0], self.rank or 0, *shapes[up][2:])
+        if self.rank:
+            for down, up, *_ in self.pairs:
+                shapes[down] = (self.rank, *shapes[down][1:])
+                shapes[up] = (shapes[up][0], self.rank, *shapes[up][2:])
         return shapes
 
 

@@ -48,7 +48,7 @@ class Point:
     def __str__(self) -> str:
         if self == BASE:
             return "the base"
-        length = "plain" if self.length == PLAIN else self.length if self.std is None else f"std {self.std:g}"
+        length = self.length if self.std is None else f"std {self.std:g}"
         groups = [f"{name} std {std:g}" for name, std in self.groups]
         return ", ".join([f"{length} at {format_count(self.at)}", *groups])
 

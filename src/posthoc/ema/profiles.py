@@ -50,13 +50,15 @@ class PowerProfile:
             raise PosthocError(
                 f"std {std} is out of range: it must be above 0 and below 1/sqrt(12) = {MAX_STD:.4f}."
             )
-        u = float(std) ** -2
-        return cls(float(np.roots([1, 7, 16 - u, 12 - u]).real.max()))
+        # The formula of `std` below, solved for the exponent: a cubic, whose largest root is the one.
+        precision = float(std) ** -2
+        return cls(float(np.roots([1, 7, 16 - precision, 12 - precision]).real.max()))
 
     @property
     def std(self) -> float:
-        g = self.exponent
-        return float(f"{math.sqrt((g + 1) / (g + 3)) / (g + 2):.12g}")
+        gamma = self.exponent
+        exact = math.sqrt((gamma + 1) / (gamma + 3)) / (gamma + 2)
+        return float(f"{exact:.12g}")  # So that 0.05 comes back as 0.05.
 
     @property
     def tag(self) -> str:
@@ -104,9 +106,9 @@ class ExponentialProfile:
 
     @property
     def tag(self) -> str:
-        return (
-            f"decay{format_number(self.decay)}" if self.decay else f"halflife{format_number(self.half_life)}"
-        )
+        if self.decay:
+            return f"decay{format_number(self.decay)}"
+        return f"halflife{format_number(self.half_life)}"
 
     def __str__(self) -> str:
         return f"decay {self.decay}" if self.decay else f"half-life {format_number(self.half_life)}"

@@ -35,12 +35,12 @@ SNAPSHOTS = "snapshots"  # the subfolder in which runs and callbacks keep them
 _UNREAD_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".gguf", ".onnx", ".pdparams", ".nemo", ".npz")
 _AN_OUTPUT = "an average made from snapshots"
 
-Run = list[Snapshot | PosthocError]  # with an error in place of each snapshot that cannot be read
+Members = list[Snapshot | PosthocError]  # with an error in place of each snapshot that cannot be read
 
 
 @dataclass
 class Survey:
-    runs: dict[str, Run] = field(default_factory=lambda: defaultdict(list))
+    runs: dict[str, Members] = field(default_factory=lambda: defaultdict(list))
     left_out: list[LeftOut] = field(default_factory=list)
     unreadable: dict[str, list[LeftOut]] = field(default_factory=dict)  # the files behind each run's errors
     doubtful: set[str] = field(default_factory=set)  # runs whose files can be read, but not put in order
@@ -148,7 +148,7 @@ def _place(survey: Survey, everything: list[Found], options: ReadOptions) -> Non
         if has_main and run != options.prefix and readable and all(found.facts.aside for found in readable):
             survey.left_out += [LeftOut(found.path, readable[0].facts.aside or "") for found in members]
             continue
-        items: Run = [found.error for found in members if found.error]
+        items: Members = [found.error for found in members if found.error]
         try:
             timeline = arrange(readable, by_pattern=bool(options.step_pattern)) if readable else None
         except PosthocError as error:
@@ -158,9 +158,7 @@ def _place(survey: Survey, everything: list[Found], options: ReadOptions) -> Non
         if timeline and not timeline.checkpoints and not any(found.time is not None for found in readable):
             strays += readable
         elif timeline:
-            items += [
-                foreign.checkpoint_snapshot(found, run, timeline.unit) for found in timeline.checkpoints
-            ]
+            items += [foreign.checkpoint_snapshot(one, run, timeline.unit) for one in timeline.checkpoints]
             survey.left_out += timeline.left_out
             dated += timeline.checkpoints
         if items:
@@ -175,7 +173,9 @@ def _set_aside(survey: Survey, prefix: str | None) -> None:
         outputs = [item for item in survey.runs.pop(RESULT_PREFIX, []) if isinstance(item, Snapshot)]
         survey.left_out += [LeftOut(item.path, _AN_OUTPUT, expected=True) for item in outputs]
     readable = {name for name, run in survey.runs.items() if any(isinstance(item, Snapshot) for item in run)}
-    for name in survey.unreadable.keys() - readable - {prefix} if readable | survey.doubtful else ():
+    if not (readable or survey.doubtful):
+        return
+    for name in survey.unreadable.keys() - readable - {prefix}:
         survey.runs.pop(name, None)
         survey.left_out += survey.unreadable[name]
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from posthoc.ema.collection import Length, SnapshotSet
 from posthoc.ema.output_files import fill_outputs, is_output
-from posthoc.ema.outputs import Output, output_name
+from posthoc.ema.outputs import Output, suffix_like
 from posthoc.ema.plans import Plan, Target
 from posthoc.errors import PosthocError, suggestion
 from posthoc.storage.replacing import replacing
@@ -20,10 +20,9 @@ __all__ = ["output_suffix", "write_average"]
 Tensors = Mapping[str, "torch.Tensor"]
 
 
-def output_suffix(snapshots: SnapshotSet, format: str = "same") -> str:
+def output_suffix(snapshots: SnapshotSet) -> str:
     """How the name of an average ends: as the inputs' names do, so with nothing for folders."""
-    (target,) = snapshots.targets([None])
-    return output_name("", target, format).rpartition(target.profile.tag)[2]
+    return suffix_like(snapshots.snapshots[-1], "same")
 
 
 def _by_stored_name(replacements: Tensors, plan: Plan) -> Tensors:
@@ -46,9 +45,6 @@ def write_average(
     *,
     at: int | None = None,
     replacements: Tensors | None = None,
-    format: str = "same",
-    rank: int | None = None,
-    device: "torch.device | str" = "cpu",
     durable: bool = True,
 ) -> Target:
     """Write a std, a profile or a {time: coefficient} mixture to `path`, which should end in `output_suffix`.
@@ -60,12 +56,12 @@ def write_average(
 
     def write() -> Target:
         (target,) = snapshots.targets([length], at)
-        plan = snapshots.plan([target], rank)
+        plan = snapshots.plan([target])
         given = _by_stored_name(replacements or {}, plan)
         target.replaced = tuple(given)
         with replacing(path, ours, inputs=inputs, flag="path", durable=durable) as draft:
-            output = Output(draft, plan, target, format, None)
-            fill_outputs(snapshots, plan, [output], str(device), replacements=given)
+            output = Output(draft, plan, target, "same", None)
+            fill_outputs(snapshots, plan, [output], "cpu", replacements=given)
         return target
 
     return snapshots.despite_damage(write)

@@ -3,7 +3,6 @@
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -127,15 +126,7 @@ def _read_npz(path: Path) -> Reference:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             arrays = {key: archive[key] for key in _ARRAYS if key in archive}
-    except (
-        OSError,
-        ValueError,
-        EOFError,
-        RuntimeError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except Exception as error:  # Zip, zlib and numpy each report damage in their own ways.
         raise PosthocError(f"{path} is not a readable .npz file: {error}.") from error
     moments = _moments(arrays, path)
     if "posthoc" not in arrays:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import cycle, islice
 
 from posthoc import distributed, progress
@@ -199,7 +200,7 @@ class Search:
             while self.values and (left := count - len(self.values)) > 0 and not self.budget.expired():
                 wanted = list(islice(costs, min(batch, left)))
                 # Rank 0 proposes for all, since ranks could differ in the last digit.
-                if not (found := distributed.on_rank0(lambda: self._proposed(wanted, size))):  # noqa: B023
+                if not (found := distributed.on_rank0(partial(self._proposed, wanted, size))):
                     break
                 self._try(dict(zip(map(self._made, found), found, strict=True)), size)
         if not self.values:
@@ -265,6 +266,5 @@ class Search:
 
 def _worst_excess(outcome: Outcome) -> float:
     """Less a standard error, since all trials share the luck of their few seeds."""
-    return max(
-        (excess.value - (excess.margin or 0) / Z95 for excess in outcome.excesses.values()), default=-1.0
-    )
+    excesses = [excess.value - (excess.margin or 0) / Z95 for excess in outcome.excesses.values()]
+    return max(excesses, default=-1.0)

@@ -44,8 +44,8 @@ def glossary_of(record: Mapping[str, Any]) -> dict[str, str]:
     """The metric, the further columns, and the terms that the finalists' table uses."""
     rows, metric = record["final"], record["metric"]
     words = [text for row in rows for text in (row["label"], *row["roles"])]
-    words += ["calls"] * any(row["calls"] for row in rows) + ["tie"] * any(row["tie"] for row in rows)
-    words += ["too poor"] * any(row["failed"] for row in rows)
+    for column, word in (("calls", "calls"), ("tie", "tie"), ("failed", "too poor")):
+        words += [word for row in rows if row[column]]
     entries = {metric["title"]: metric["meaning"]} if metric.get("meaning") else {}
     for name, about in record.get("figures", {}).items():
         real = f" Real images: {about['of_real']:.0%}." if about.get("of_real") is not None else ""

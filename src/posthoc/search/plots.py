@@ -62,9 +62,8 @@ def _by_calls(record: Row) -> Iterator[Plot]:
     if len({row["calls"] for row in (*curve, *others)}) < 2:
         return
     axes = new_axes("network calls a sample", record["metric"]["title"])
-    calls, scores, margins = zip(
-        *((row["calls"], row["score"], row["margin"] or 0) for row in curve), strict=True
-    )
+    calls, scores = [row["calls"] for row in curve], [row["score"] for row in curve]
+    margins = [row["margin"] or 0 for row in curve]
     axes.errorbar(calls, scores, margins, marker="o", capsize=2, elinewidth=0.8, label="the sweep's best")
     for row, marker in zip(others, cycle("sD^vP*X"), strict=False):
         label = role_of(row, record["winner"]).split(", ")[0]
@@ -163,12 +162,8 @@ def _training(metrics: Sequence[Row], names: Sequence[str], title: str, caption:
         points = np.array([(row["samples"], row[name]) for row in metrics if row.get(name) is not None])
         # Means over windows keep a long run's curve legible and its file small.
         points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), 200))])
-        axes.plot(
-            *points.T,
-            marker="o" if len(points) < 30 else "",
-            markersize=4,
-            label=name if len(names) > 1 else "",
-        )
+        marker, label = "o" if len(points) < 30 else "", name if len(names) > 1 else ""
+        axes.plot(*points.T, marker=marker, markersize=4, label=label)
     yield finished(axes, title, caption)
 
 
@@ -185,12 +180,8 @@ def _all(record: Row, metrics: Sequence[Row]) -> Iterator[Plot]:
         yield from _training(metrics, losses, "Training loss", "On the training data.")
     for name in logged:
         if name.startswith("score/") and not name.startswith("score/best"):
-            yield from _training(
-                metrics,
-                [name],
-                "Score during training",
-                "Of the first tracked average. Compare its points only with each other.",
-            )
+            caption = "Of the first tracked average. Compare its points only with each other."
+            yield from _training(metrics, [name], "Score during training", caption)
 
 
 def draw_plots(record: Row, metrics: Sequence[Row] = ()) -> list[Plot]:

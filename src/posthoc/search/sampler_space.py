@@ -76,9 +76,7 @@ class SamplerSpace(Space):
             return candidate
         # Steps cost at least a call each.
         steps = self.steps[: bisect_right(self.steps, calls)]
-        fitting = bisect_right(
-            steps, calls, key=lambda count: self._changed(candidate, steps=count).calls or 0
-        )
+        fitting = bisect_right(steps, calls, key=lambda n: self._changed(candidate, steps=n).calls or 0)
         return self._changed(candidate, steps=steps[fitting - 1]) if fitting else None
 
     def _simplified(self, candidate: Candidate) -> Candidate | None:
@@ -136,9 +134,8 @@ def sampler_space(
         axes += _guidance_axes(config, model, offered, times, chosen)
     if steps and most_calls:
         fewest = max(1, int(most_calls * _CHEAPEST_SHARE))
-        axes.append(
-            Axis(CALLS, Range(fewest, most_calls, log=True) if fewest < most_calls else (most_calls,))
-        )
+        costs = Range(fewest, most_calls, log=True) if fewest < most_calls else (most_calls,)
+        axes.append(Axis(CALLS, costs))
 
     own = dict(model.settings)
     unguided = own.get("guidance") in (1, None)
@@ -172,16 +169,15 @@ def _offered(
 ) -> dict[str, Range | tuple[Any, ...]]:
     """The task's own settings, less those that the user fixed, and the user's lists in place of its."""
     offered = {
-        name: values for name, values in model.task.search_space().items() if not _is_chosen(name, chosen)
+        name: values if isinstance(values, Range) else tuple(values)
+        for name, values in model.task.search_space().items()
+        if not _is_chosen(name, chosen)
     }
-    offered = {
-        name: values if isinstance(values, Range) else tuple(values) for name, values in offered.items()
-    }
-    for name, values in (config.options | ({"guidance": config.guidance} if config.guidance else {})).items():
+    listed = config.options | ({"guidance": config.guidance} if config.guidance else {})
+    for name, values in listed.items():
         # Going through the model checks each value, and gives it the setting's own type.
-        typed = dict.fromkeys(
-            getattr(model.with_settings(**{name: value}).settings, name) for value in values
-        )
+        checked = (model.with_settings(**{name: value}).settings for value in values)
+        typed = dict.fromkeys(getattr(settings, name) for settings in checked)
         numbers = all(isinstance(value, int | float) for value in typed)
         offered[name] = tuple(sorted(typed) if numbers else typed)
     return {name: values for name, values in offered.items() if values}
@@ -210,13 +206,15 @@ def _guidance_axes(
     own = task.search_space().get("guidance")
     kinds = [NONE] if given is None or 1 in given else []
     axes = []
-    if strong != () and not config.guide and (own or (strong and not task.takes_guide)):
+    may_guide = strong != ()  # Unless the user allows only the weight 1.
+    guides_itself = own or (strong and not task.takes_guide)
+    if may_guide and guides_itself and not config.guide:
         weights = strong or offered["guidance"]
         weights = weights if isinstance(weights, Range) else tuple(w for w in weights if w != 1)
         kinds.append(BY_ITSELF)
         axes.append(Axis(_WEIGHT, weights, needs=(KIND, (BY_ITSELF,))))
     auto = _guide_axes(config, times) if config.autoguidance and task.takes_guide and not config.guide else []
-    if strong != () and has_setting and (config.guide or auto):
+    if may_guide and has_setting and (config.guide or auto):
         kinds.append(BY_MODEL if config.guide else AUTO)
         axes += [Axis(_GUIDE_WEIGHT, strong or _GUIDE_WEIGHTS, needs=(KIND, (AUTO, BY_MODEL))), *auto]
 

@@ -58,9 +58,8 @@ def _between(times: tuple[int, ...]) -> Axis:
     if len(times) < 3:
         return Axis(TIME, times)
     low = max(times[0], times[-1] / 4)
-    return Axis(
-        TIME, Range(float(low), float(times[-1]), log=True, limits=(times[0], times[-1])), among=times
-    )
+    span = Range(float(low), float(times[-1]), log=True, limits=(times[0], times[-1]))
+    return Axis(TIME, span, among=times)
 
 
 def screened(space: Space, screen: Callable[[Sequence[Candidate]], Screen]) -> tuple[Space, Screen]:
@@ -75,9 +74,8 @@ def screened(space: Space, screen: Callable[[Sequence[Candidate]], Screen]) -> t
     outcomes = screen([Candidate(Point(std, at)) for at in probed for std in stds])
 
     def best_at(at: int) -> Outcome:
-        return min(
-            (outcome for one, outcome in outcomes.items() if one.point.at == at), key=lambda o: o.value
-        )
+        there = [outcome for one, outcome in outcomes.items() if one.point.at == at]
+        return min(there, key=lambda outcome: outcome.value)
 
     sound = [at for at in probed if not best_at(probed[-1]).score.beats(best_at(at).score)]
     if axis.among and len(sound) > 1:

@@ -62,12 +62,7 @@ class Chunks:
             if first == end:
                 continue
             low, high = (chunk.positions(self.shape, [first, end - 1]) - start).tolist()
-            if high - low == end - 1 - first:
-                yield chunk.entry, first, end - first, slice(low, high + 1)
-            else:
-                yield (
-                    chunk.entry,
-                    first,
-                    end - first,
-                    chunk.positions(self.shape, np.arange(first, end)) - start,
-                )
+            where: slice | np.ndarray = slice(low, high + 1)
+            if high - low != end - 1 - first:  # Other chunks' elements lie between its own.
+                where = chunk.positions(self.shape, np.arange(first, end)) - start
+            yield chunk.entry, first, end - first, where

@@ -31,11 +31,8 @@ class Contents:
     def models(self) -> list[str]:
         """The keys of the sets that may be a model's weights."""
         keys = [key for key in self.sets if not TRAINING_KEY.fullmatch(key.partition(".")[0])]
-        if (
-            "" in keys
-            and len(keys) > 1
-            and not any("." in name or name == "weight" for name in self.sets[""])
-        ):
+        top_is_a_model = any("." in name or name == "weight" for name in self.sets.get("", ()))
+        if "" in keys and len(keys) > 1 and not top_is_a_model:
             keys.remove("")  # A loss or a generator's state beside the weights.
         return keys
 

@@ -71,11 +71,8 @@ class Inert(dict[Any, Any]):
 
 def _tensor(storage: Storage, start: int, shape: Any, strides: Any, dtype: str) -> Entry:
     shape, strides, size = tuple(shape), tuple(strides), ITEM_SIZES[dtype]
-    if (
-        type(storage) is not Storage
-        or not is_shape(shape)
-        or not all(is_shape([n]) for n in (start, *strides))
-    ):
+    are_counts = is_shape(shape) and all(is_shape([number]) for number in (start, *strides))
+    if type(storage) is not Storage or not are_counts:
         raise ValueError("a tensor has an impossible layout")
     dense, span, expected = True, 1, 1
     for length, stride in zip(shape[::-1], strides[::-1], strict=True):
@@ -90,8 +87,12 @@ def _tensor(storage: Storage, start: int, shape: Any, strides: Any, dtype: str) 
     return Entry(storage.source, offset, dtype, shape, None if dense or not expected else strides)
 
 
+def _dtype_name(record: Any) -> str:
+    return record.name.rpartition(".")[2]
+
+
 def storage_dtype(kind: Any) -> str:
-    return STORAGE_DTYPES[kind.name.rpartition(".")[2].removesuffix("Storage")]
+    return STORAGE_DTYPES[_dtype_name(kind).removesuffix("Storage")]
 
 
 class InertUnpickler(pickle.Unpickler):
@@ -120,9 +121,7 @@ class InertUnpickler(pickle.Unpickler):
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda *args: _tensor(args[0], args[1], args[2], args[3], args[0].dtype)
             case "torch._utils", "_rebuild_tensor_v3":
-                return lambda *args: _tensor(
-                    args[0], args[1], args[2], args[3], args[6].name[len("torch.") :]
-                )
+                return lambda *args: _tensor(args[0], args[1], args[2], args[3], _dtype_name(args[6]))
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch._tensor", "_rebuild_from_type_v2":

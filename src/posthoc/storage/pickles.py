@@ -20,6 +20,8 @@ Bytes = bytes | mmap.mmap
 TORCH_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19."
 _STORAGE_HEADER = re.compile(rb"ctorch(?:\.storage)?\n(\w+)Storage\n.*?q\x01a\.(.{8})", re.DOTALL)
 _STOP, _FRAME = b".", b"\x95"
+_OPCODES_APART = ("STOP", "FRAME", "PUT", "LONG_BINPUT", "GLOBAL", "INST", "EXT1", "EXT2", "EXT4")
+"""Each has a pattern of its own below, ends a run of opcodes, or is refused."""
 _BYTES = {b"C": 1, b"B": 4, b"\x8e": 8}
 _COUNTED = {**_BYTES, b"X": 4, b"T": 4, b"\x8b": 4, b"\x8d": 8, b"\x96": 8, b"U": 1, b"\x8a": 1}
 
@@ -29,17 +31,7 @@ def _small_opcodes() -> re.Pattern[bytes]:
     """Matches a run of opcodes that need no attention, which is far quicker than stepping through them."""
     by_width: dict[int, bytes] = defaultdict(bytes)
     for opcode in pickletools.opcodes:
-        if opcode.name not in (
-            "STOP",
-            "FRAME",
-            "PUT",
-            "LONG_BINPUT",
-            "GLOBAL",
-            "INST",
-            "EXT1",
-            "EXT2",
-            "EXT4",
-        ):
+        if opcode.name not in _OPCODES_APART:
             by_width[opcode.arg.n if opcode.arg else 0] += re.escape(opcode.code.encode("latin1"))
     fixed = [b"[%s].{%d}" % (by_width[width], width) for width in (1, 2, 4, 8)]
     short_text = b"|".join(re.escape(bytes([length])) + b".{%d}" % length for length in range(256))

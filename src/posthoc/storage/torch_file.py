@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from posthoc.storage.contents import Contents, state_dicts
 from posthoc.storage.inert import InertUnpickler, Storage, storage_dtype
-from posthoc.storage.layout import ITEM_SIZES, DamagedFile, TensorFile, reading
+from posthoc.storage.layout import ITEM_SIZES, DamagedFile, reading
 from posthoc.storage.pickles import TORCH_MAGIC, Bytes, mapped, skeleton
 
 _RECORD = "posthoc.json"
@@ -100,12 +100,6 @@ def torch_contents(path: Path) -> Contents:
         return Contents(
             path, "torch", top if isinstance(top, dict) else {}, state_dicts(top), {"posthoc": record}
         )
-
-
-def open_torch(path: Path, key: str | None = None) -> TensorFile:
-    """The state dict in a checkpoint. `key` says where it is, if there is more than one."""
-    contents = torch_contents(path)
-    return contents.file(contents.choose(key))
 
 
 def _checksum(file: IO[bytes], size: int) -> bytes:

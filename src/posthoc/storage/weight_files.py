@@ -11,7 +11,7 @@ from posthoc.storage.layout import DamagedFile, TensorFile, reading
 from posthoc.storage.pickles import TORCH_MAGIC, load_lazily
 from posthoc.storage.safetensors_file import open_safetensors
 from posthoc.storage.text import read_json
-from posthoc.storage.torch_file import open_torch, torch_contents
+from posthoc.storage.torch_file import torch_contents
 
 SUFFIXES = (".safetensors", ".pkl", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar", ".pt.tar")
 INDEX = ".index.json"
@@ -44,9 +44,11 @@ def starts_like_weights(path: Path) -> bool:
 
 
 def open_weight_file(path: Path, key: str | None = None) -> TensorFile:
+    """`key` says where a torch checkpoint keeps its state dict, if it holds more than one."""
     kind = _format(path)
     if kind == "torch":
-        return open_torch(path, key)
+        contents = torch_contents(path)
+        return contents.file(contents.choose(key))
     return open_safetensors(path) if kind == "safetensors" else open_edm2(path)
 
 
@@ -79,14 +81,14 @@ def open_shards(index: Path) -> list[TensorFile]:
         document = read_json(index)
     except PosthocError as error:
         raise DamagedFile(index, "it is missing or not valid JSON") from error
-    homes = document.get("weight_map") if isinstance(document, dict) else None
-    if not isinstance(homes, dict) or not homes:
+    weight_map = document.get("weight_map") if isinstance(document, dict) else None
+    if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedFile(index, "it has no 'weight_map'")
-    for name in homes.values():
+    for name in weight_map.values():
         if not isinstance(name, str) or Path(name).name != name:
             raise DamagedFile(index, f"{name!r} is not the name of a file beside it")
-    shards = {name: open_weight_file(index.with_name(name)) for name in sorted(set(homes.values()))}
-    for tensor, name in homes.items():
+    shards = {name: open_weight_file(index.with_name(name)) for name in sorted(set(weight_map.values()))}
+    for tensor, name in weight_map.items():
         if tensor not in shards[name].entries:
             raise DamagedFile(shards[name].path, f"it lacks '{tensor}', which {index.name} places there")
     return list(shards.values())

@@ -13,19 +13,19 @@ from posthoc.tasks.style import Style
 
 _FORMAT, _VERSION = "posthoc-feedback", 1
 _SCORES = "scores.json"
+_BATCH = 32
 
 
-def write_candidates(model: Model, prompts: Sequence[str], each: int, folder: Path, batch: int = 32) -> None:
+def write_candidates(model: Model, prompts: Sequence[str], each: int, folder: Path) -> None:
     """`each` images a prompt, with the prompt in a .txt file beside each, and their scores."""
     task = model.task
     assert isinstance(task, Style)
     seeds, rows = range(each * len(prompts)), []
     with atomic_path(folder) as partial:
-        for part, images in model.batches(seeds, model.condition(seeds, prompt=prompts), batch):
+        for part, images in model.batches(seeds, model.condition(seeds, prompt=prompts), _BATCH):
             asked = [prompts[seed % len(prompts)] for seed in part]
-            for seed, image, prompt, score in zip(
-                part, images, asked, task.alignment(images, asked), strict=True
-            ):
+            scores = task.alignment(images, asked)
+            for seed, image, prompt, score in zip(part, images, asked, scores, strict=True):
                 path = partial / f"{seed:06d}.png"
                 media.save_image(image, path)
                 path.with_suffix(".txt").write_text(prompt, encoding="utf-8")
@@ -41,9 +41,8 @@ def select(candidates: Path, keep: int | None, folder: Path) -> int:
     record = read_json(candidates / _SCORES)
     check_format(record, _FORMAT, _VERSION, candidates / _SCORES)
     present = {path.name for path in candidates.glob("*.png")}
-    rows = sorted(
-        (row for row in record["candidates"] if row["file"] in present), key=lambda row: -row["score"]
-    )
+    rows = [row for row in record["candidates"] if row["file"] in present]
+    rows.sort(key=lambda row: -row["score"])
     if not rows:
         raise PosthocError(f"no candidate is left in {candidates}. Delete the folder to draw them again.")
     taken: dict[str, int] = {}

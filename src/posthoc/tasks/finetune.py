@@ -35,6 +35,7 @@ SCHEDULERS = {
     "ddpm": "DDPMScheduler",
     "dpm++": "DPMSolverMultistepScheduler",
 }
+_FULL_RATE, _TEXT_LORA_RATE, _PIXEL_LORA_RATE = 1e-5, 1e-4, 1e-3
 _MOST_STEPS = 100
 _PREVIEW_CAPTIONS = 16
 
@@ -130,9 +131,8 @@ class Finetune(Task):
             raise PosthocError(f"loss.caption_dropout is set, but {base} takes no text.")
         if self.objective.snr_gamma and family.prediction == "flow":
             raise PosthocError(f"loss.snr_gamma is set, but {base} is a flow model, with its own weighting.")
-        if not self.pipeline.takes_text and spec.channels != (
-            channels := family.config.get("in_channels", 3)
-        ):
+        channels = family.config.get("in_channels", 3)
+        if not self.pipeline.takes_text and spec.channels != channels:
             raise PosthocError(
                 f"{base} needs {channels} channels, and the data has {spec.channels}. Change data.channels."
             )
@@ -154,7 +154,8 @@ class Finetune(Task):
         return merged_state(self.main)
 
     def adjust_optimizer(self, network: str, config: OptimizerConfig) -> OptimizerConfig:
-        usual = 1e-5 if not self.model.lora else 1e-4 if self.text else 1e-3
+        lora_rate = _TEXT_LORA_RATE if self.text else _PIXEL_LORA_RATE
+        usual = lora_rate if self.model.lora else _FULL_RATE
         return config if config.lr is not None else config.replace(lr=usual)
 
     def prepare(self, data: Data) -> Data:

@@ -108,11 +108,8 @@ def _unet_name(network: Any, name: str) -> str:
     if kind == "upsamplers":
         place = 2 if hasattr(network.up_blocks[int(level)], "attentions") else 1
         return f"output_blocks.{first + per_level - 1}.{place}.conv"
-    block = (
-        f"input_blocks.{first + int(number) + 1}"
-        if side == "down"
-        else f"output_blocks.{first + int(number)}"
-    )
+    place = first + int(number)
+    block = f"input_blocks.{place + 1}" if side == "down" else f"output_blocks.{place}"
     return f"{block}.{int(is_attention)}.{rest}"
 
 

@@ -34,11 +34,9 @@ class Range:
 
     def shift_at(self, calls: int) -> float:
         """How far the best value moves at this cost, as a share of the range."""
-        return (
-            self.with_calls * math.log(calls / USUAL_CALLS) / math.log(self.high / self.low)
-            if self.log
-            else 0.0
-        )
+        if not self.log:
+            return 0.0
+        return self.with_calls * math.log(calls / USUAL_CALLS) / math.log(self.high / self.low)
 
     @property
     def integer(self) -> bool:

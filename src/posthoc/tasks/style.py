@@ -19,7 +19,7 @@ from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import weights_fingerprint
 from posthoc.storage.remote import localise
-from posthoc.storage.text import read_json
+from posthoc.storage.text import config_in
 from posthoc.tasks.base import Setup, Task
 from posthoc.tasks.labels import with_prompts
 from posthoc.tasks.masked import Masked, MaskedSettings
@@ -112,22 +112,15 @@ class Style(Task):
         # Whatever is wrong with the base is reported when it is opened.
         with suppress(PosthocError, LookupError, TypeError, ValueError):
             run = RunFolder(localise(model.base))
-            stored = (
-                read_run_record(run)["blueprint"]
-                if run.blueprint.exists()
-                else read_json(run.path / "config.json")
-            )
+            stored = read_run_record(run)["blueprint"] if run.blueprint.exists() else config_in(run.path)
             channels, *sides = stored["facts"]["image_shape"]
             return {"channels": channels, "resolution": tuple(sides)}
         return {}
 
     def _check_data(self) -> None:
         spec, (channels, height, width) = self.spec, self.known.image_shape
-        if (
-            spec.frames
-            or spec.kind != "pixels"
-            or (spec.channels, spec.height, spec.width) != self.known.image_shape
-        ):
+        shape = (spec.channels, spec.height, spec.width)
+        if spec.frames or spec.kind != "pixels" or shape != self.known.image_shape:
             raise PosthocError(
                 f"the base draws {channels}-channel images of {height}x{width}, and the references must be "
                 f"such images. Set data.resolution={height}x{width} data.channels={channels}."
@@ -247,11 +240,8 @@ class Style(Task):
         shared, text_weight = self._settings_of_base(settings), self._text_weight(settings)
         base.check_guidance(text_weight)
         condition = self._phrased(with_prompts(condition, seeds, shared.prompts))
-        context, empty, adapter = (
-            base.context(condition, len(seeds)),
-            base.context({}, len(seeds)),
-            self.main(),
-        )
+        context, empty = base.context(condition, len(seeds)), base.context({}, len(seeds))
+        adapter = self.main()
 
         def predict(tokens: Tensor, step: int) -> Tensor:
             # A + (style - 1)(A - B) + (text - 1)(B - U), with no guidance at the first step.
@@ -282,7 +272,6 @@ class Style(Task):
         for draw in range(_MASKS_FOR_A_SCORE):
             # Every image gets the same masks, so that their scores differ by the image alone.
             noise = Noise.of([draw] * len(images), "alignment", device=self.device)
-            gains.append(
-                base.cross_entropy(bare, noise) - base.cross_entropy(bare | {"caption": prompts}, noise)
-            )
+            with_prompt = base.cross_entropy(bare | {"caption": prompts}, noise)
+            gains.append(base.cross_entropy(bare, noise) - with_prompt)
         return torch.stack(gains).mean(0).cpu() / (MEAN_SHARE * base.length)

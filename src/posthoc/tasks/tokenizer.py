@@ -9,7 +9,6 @@ from torch import Tensor
 
 from posthoc import distributed
 from posthoc.data.encoded import encode_images
-from posthoc.data.parallel import chunks
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset
 from posthoc.errors import PosthocError
@@ -101,9 +100,8 @@ class Tokenizer(Task):
         error = (decoded.float() - pixels).square().flatten(1).mean(1)
         to_encoder = (codes - latents.detach()).square().mean(-1).flatten(1)
         to_codes = (latents - codes.detach()).square().flatten(1).mean(1)
-        worst = latents.detach().flatten(1, 2)[
-            torch.arange(len(tokens), device=tokens.device), to_encoder.argmax(1)
-        ]
+        images = torch.arange(len(tokens), device=tokens.device)
+        worst = latents.detach().flatten(1, 2)[images, to_encoder.argmax(1)]
         self._seen.append((tokens.flatten(), worst))
         step.log("reconstruction", error)
         loss = error + to_encoder.mean(1) + self.objective.commitment * to_codes
@@ -138,9 +136,8 @@ class Tokenizer(Task):
 
     def held_out_loss(self, batch: Batch, noise: Noise) -> Tensor:
         """The mean squared error of the 8-bit reconstruction, with white at 1."""
-        return _squared_error(
-            batch["image"], self.autoencoder.decode(self.autoencoder.encode(batch["image"]))
-        )
+        tokens = self.autoencoder.encode(batch["image"])
+        return _squared_error(batch["image"], self.autoencoder.decode(tokens))
 
     def prepare(self, data: Data) -> Data:
         self._examples = data.held_out or data.reference
@@ -156,9 +153,9 @@ class Tokenizer(Task):
         images = self._real(range(min(_DIAGNOSED, len(self._examples or ()))))
         network = self.autoencoder
         tokens, errors = [], []
-        for part in chunks(len(images), 32):
-            tokens.append(network.encode(images[part.start : part.stop]))
-            errors.append(_squared_error(images[part.start : part.stop], network.decode(tokens[-1])))
+        for part in images.split(32):
+            tokens.append(network.encode(part))
+            errors.append(_squared_error(part, network.decode(tokens[-1])))
         counts = torch.cat(tokens).flatten().bincount(minlength=network.config.codes)
         return {
             "psnr": -10 * math.log10(max(float(torch.cat(errors).mean()), 1e-10)),

@@ -19,7 +19,7 @@ from posthoc.tasks.weights import load_weights
 
 _FOLDER_FILES = ("nnet_ema.pth", "nnet.pth", "adapter.pth")
 _SUFFIXES = (".ckpt", ".pth", ".pt", ".safetensors", ".bin")
-_TELLING_TENSORS = {vqgan.CODEBOOK, muse.TOKEN_TABLE, muse.ADAPTER_DOWN}
+_IDENTIFYING_TENSORS = {vqgan.CODEBOOK, muse.TOKEN_TABLE, muse.ADAPTER_DOWN}
 
 
 def _checkpoint(source: Source) -> Path:
@@ -32,7 +32,9 @@ def _is_checkpoint(source: Source) -> bool:
     path = _checkpoint(source)
     if not path.is_file() or path.suffix not in _SUFFIXES:
         return False
-    return any(name.removeprefix("module.") in _TELLING_TENSORS for name in open_weight_file(path).entries)
+    return any(
+        name.removeprefix("module.") in _IDENTIFYING_TENSORS for name in open_weight_file(path).entries
+    )
 
 
 @contextmanager

@@ -43,8 +43,8 @@ class Average(Candidate):
     def __str__(self) -> str:
         if self.strength == 0:
             return "the base"
-        strength = [f"strength {self.strength:g}"] * (self.strength != 1)
-        return ", ".join([self.name, *strength, *["BatchNorm recomputed"] * self.recomputed])
+        strength = "" if self.strength == 1 else f", strength {self.strength:g}"
+        return self.name + strength + (", BatchNorm recomputed" if self.recomputed else "")
 
 
 @dataclass
@@ -133,9 +133,8 @@ class Pool:
             return {}
         theirs, start = open_checkpoint(self.base).entries, {}
         for name, entry in self.like.entries.items():
-            twin = (
-                theirs.get(name) or theirs.get(name.partition(".")[2]) or theirs.get(name.rpartition(":")[2])
-            )
+            spellings = (name, name.partition(".")[2], name.rpartition(":")[2])
+            twin = next((theirs[spelling] for spelling in spellings if spelling in theirs), None)
             if twin and twin.shape == entry.shape and self.like.is_averaged(name):
                 start[name] = twin
         return {name: entry for name, entry in start.items() if not name.endswith(STATISTICS)}

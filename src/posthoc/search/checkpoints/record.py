@@ -1,5 +1,7 @@
 """What `sweep.json` and the report say of a sweep of checkpoints."""
 
+import itertools
+
 from posthoc.ema.profiles import PLAIN
 from posthoc.search.checkpoints.objective import Objective
 from posthoc.search.checkpoints.pool import SOUP, Average, Pool
@@ -30,10 +32,10 @@ def basic_record(search: CheckpointSearch, verdict: Verdict, objective: Objectiv
     score, winner = objective.score, verdict.winner
     assert isinstance(winner, Average)
     metric = {"name": score.name, "title": score.title, "meaning": score.meaning}
-    record = Recorder(None, objective.sign).record(
-        search, verdict, metric, objective.judged, objective.is_fresh
-    )
-    for row in (row for rows in (*record["rounds"], record["final"]) for row in rows if row["run"] == SOUP):
+    recorder = Recorder(None, objective.sign)
+    record = recorder.record(search, verdict, metric, objective.judged, objective.is_fresh)
+    rows = itertools.chain(*record["rounds"], record["final"])
+    for row in (row for row in rows if row["run"] == SOUP):
         row.pop("coefficients")  # They go by numbers that mean nothing outside the pool.
         row["at"] = None
     judged = (objective.judged or 0) * len(verdict.outcomes)

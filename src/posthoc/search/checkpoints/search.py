@@ -27,7 +27,10 @@ _MOST_TRIALS = 48
 _EXPLORING_SHARE = 0.65
 _SINGLES, _WINDOWS, _SHAPES = 0.25, 0.7, 0.9
 """The shares of a run's trials at which these stages end. Soups have the rest."""
+_STRENGTHS = 1 / 8
+"""The share of all trials that is kept for the distance from the base."""
 _AMPLE_TRIALS = 20
+_RACED_SINGLES = 3
 _PATIENCE = 4
 """A greedy soup is finished when so many checkpoints in a row have not helped."""
 _STRENGTH_STEP, _STRONGEST = 0.2, 2.0
@@ -36,6 +39,8 @@ _PROBES = (1 / 4, 1 / 2, 1 / 8, 3 / 4)
 _MOVES = ((-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1))
 """Of a window's first and last checkpoint."""
 _LEADS = (0.35, 0.7, 1.0, 1.5)
+_LONGER, _SHORTER = 1.4, 0.7
+"""The power lengths that are tried beside the one most like the best window."""
 
 
 class CheckpointSearch(Search):
@@ -75,12 +80,11 @@ class CheckpointSearch(Search):
         """The search's choice. `space.baselines` then has what a user would have taken without it."""
         total, size = self.budget.total, self._size
         is_raced = size < self._most
-        trials = min(
-            total * (_EXPLORING_SHARE if is_raced else 1) // size, _MOST_TRIALS * len(self.timelines)
-        )
-        trials -= (RECOMPUTED_LEADERS + 1) * self._recompute
-        for_strength = math.ceil(trials / 8) * self._pool.has_strength
-        for_soup = len(self.timelines) * self._soup
+        affordable = total * (_EXPLORING_SHARE if is_raced else 1) // size
+        trials = min(affordable, _MOST_TRIALS * len(self.timelines))
+        trials -= RECOMPUTED_LEADERS + 1 if self._recompute else 0
+        for_strength = math.ceil(trials * _STRENGTHS) if self._pool.has_strength else 0
+        for_soup = len(self.timelines) if self._soup else 0
         with progress.bar("search", total) as self._bar:
             for done, line in enumerate(self.timelines):
                 left = trials - for_strength - for_soup - self._count
@@ -92,7 +96,7 @@ class CheckpointSearch(Search):
                 self._walk_strength()
             baselines = self._baselines()
             singles = self._ranked(self._singles)
-            best_single = self.race(singles[:3], size, self.spent + (total - self.spent) // 4)
+            best_single = self.race(singles[:_RACED_SINGLES], size, self.spent + (total - self.spent) // 4)
             choice = self._choose(self._entrants())
         is_plain = cast(Average, best_single).point.std is None
         self.space = Space((), {}, baselines | ({BEST: best_single} if is_plain else {}))
@@ -140,9 +144,8 @@ class CheckpointSearch(Search):
         ranked.sort(key=lambda one: (one != best and one not in self._widest.values(), turns[one]))
         if not self._recompute:
             return ranked
-        self.score(
-            again := [replace(one, recomputed=True) for one in ranked[:RECOMPUTED_LEADERS]], self._size
-        )
+        again = [replace(one, recomputed=True) for one in ranked[:RECOMPUTED_LEADERS]]
+        self.score(again, self._size)
         outcomes = self.rounds[self._size]
         leader = outcomes[self._ranked(again)[0]].score
         # Averaged statistics stay only where they beat recomputed ones clearly.
@@ -179,17 +182,18 @@ class CheckpointSearch(Search):
                 if one in self.rounds[self._size]:
                     self._singles[one] = place
                     scored.add(place)
-            return [
-                self._singles[one] for one in self._ranked(map(line.single, sorted(scored, reverse=True)))
-            ]
+            latest_first = map(line.single, sorted(scored, reverse=True))
+            return [self._singles[one] for one in self._ranked(latest_first)]
 
         trusted = stored[: 3 if ample else 1]
-        shares = () if scored else _PROBES[: (2 if ample else 1) * (1 if stored else 2)]
+        probes = 1 if stored else 2
+        shares = () if scored else _PROBES[: 2 * probes if ample else probes]
         order = best_after([line.last, *trusted, *(int(share * line.last) for share in shares)])
         if stored and order[0] in stored[: max(3, len(stored) // 4)]:
             return list(dict.fromkeys([order[0], *stored]))
         while self._count < self._limit and (gaps := list(_gaps_beside(order[0], scored))):
-            order = best_after([sum(max(gaps, key=lambda gap: gap[1] - gap[0])) // 2])
+            before, after = max(gaps, key=lambda gap: gap[1] - gap[0])
+            order = best_after([(before + after) // 2])
             if order[0] == line.last and not ample:
                 break
         return order
@@ -240,13 +244,8 @@ class CheckpointSearch(Search):
                 leader = tilted
         # A power profile's weight is centred earlier than its end by about as much as the window's is.
         std = line.std_of(first, last)
-        self._try(
-            [
-                line.power(std, last),
-                line.power(1.4 * std, min(last + 1, line.last)),
-                line.power(0.7 * std, last),
-            ]
-        )
+        longer_and_later = line.power(_LONGER * std, min(last + 1, line.last))
+        self._try([line.power(std, last), longer_and_later, line.power(_SHORTER * std, last)])
 
     def _greedy_soup(self, line: Timeline, order: Sequence[int]) -> None:
         """Wortsman et al. 2022: from the best down, a checkpoint joins if the mean gets better."""

@@ -1,7 +1,7 @@
 """The candidates that one run offers, by the places of its checkpoints."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -47,10 +47,12 @@ class Timeline:
             return f"{numbers} samples"
         return f"{unit if times[1:] else unit.removesuffix('s')} {numbers}"
 
+    def _span(self, times: Sequence[int]) -> str:
+        return self._when(times[0], times[-1], joint=" to ")
+
     def _made(self, length: float | Profile, at: int, name: str) -> Average:
-        return Average(
-            Point(length, at), run=self.number, name=f"{self.title}: {name}" if self.title else name
-        )
+        name = f"{self.title}: {name}" if self.title else name
+        return Average(Point(length, at), run=self.number, name=name)
 
     def single(self, place: int) -> Average:
         if (time := self.times[place]) not in self.snapshots.plain_times:
@@ -78,8 +80,7 @@ class Timeline:
             made = self.power(self.std_of(first, last), last)
         else:
             times = self.times[first : last + 1]
-            name = f"mean of {self._when(times[0], times[-1], joint=' to ')}"
-            made = self._made(MixedProfile.even(times, "mean"), times[-1], name)
+            made = self._made(MixedProfile.even(times, "mean"), times[-1], f"mean of {self._span(times)}")
         self.windows.setdefault(made, (first, last))
         return made
 
@@ -91,17 +92,15 @@ class Timeline:
         times = self.times[first : last + 1]
         offsets = np.array(times) - np.mean(times)
         shares = 1 / len(times) + lead * offsets[-1] * offsets / (offsets @ offsets)
-        name = f"mean of {self._when(times[0], times[-1], joint=' to ')}, tilted by {lead:g}"
-        return self._made(
-            MixedProfile(tuple(zip(times, shares, strict=True)), "tilted mean"), times[-1], name
-        )
+        profile = MixedProfile(tuple(zip(times, shares, strict=True)), "tilted mean")
+        return self._made(profile, times[-1], f"mean of {self._span(times)}, tilted by {lead:g}")
 
     def soup(self, places: Collection[int]) -> Average:
         if max(places) - min(places) == len(places) - 1:
             return self.window(min(places), max(places))
         times = sorted(self.times[place] for place in places)
         listed = self._when(*times) if len(times) <= _MOST_LISTED else None
-        span = f"{len(times)} checkpoints from {self._when(times[0], times[-1], joint=' to ')}"
+        span = f"{len(times)} checkpoints from {self._span(times)}"
         return self._made(MixedProfile.even(times, "soup"), times[-1], f"soup of {listed or span}")
 
     @cached_property

@@ -32,11 +32,9 @@ def _reading(processor: Any) -> dict[str, Any]:
     if not (edge := size.get("shortest_edge")):
         return {"resolution": "native"}
     if share := getattr(processor, "crop_pct", None):
-        return (
-            {"resolution": int(edge / share)}
-            if edge < _WARPED_FROM
-            else {"resolution": edge, "fit": "stretch"}
-        )
+        if edge >= _WARPED_FROM:
+            return {"resolution": edge, "fit": "stretch"}
+        return {"resolution": int(edge / share)}
     return {"resolution": edge}
 
 
@@ -52,13 +50,8 @@ class ClassifierScore(Score):
         if metric not in (None, "loss", "accuracy"):
             raise PosthocError(f"a classifier's metric is loss or accuracy, not '{metric}'.")
         if metric == "accuracy":
-            self.name, self.title, self.meaning, self.maximize, self.figures = (
-                metric,
-                metric,
-                _ACCURACY,
-                True,
-                {},
-            )
+            self.name = self.title = metric
+            self.meaning, self.maximize, self.figures = _ACCURACY, True, {}
         self._models, self._device = Pretrained(like, "AutoModelForImageClassification", base, device), device
         self._processor = self._models.companion("AutoImageProcessor", "image processor", _PROCESSOR_FILE)
         channels = getattr(self._models.config, "num_channels", 3)
@@ -71,12 +64,8 @@ class ClassifierScore(Score):
             )
         self.statistics_cost = min(_STATISTICS_IMAGES, self.searched)
         self.data = f"{data}: {self.examples:,} images in {len(self._images.spec.classes)} classes"
-        self.identity = [
-            self._images.fingerprint(),
-            self.name,
-            self._processor.to_dict(),
-            self._models.identity,
-        ]
+        preparation = self._processor.to_dict()
+        self.identity = [self._images.fingerprint(), self.name, preparation, self._models.identity]
 
     def _output_of_each_class(self) -> Tensor:
         """By the model's names for them. A model that has none takes them as numbers, or else in order."""
@@ -88,9 +77,9 @@ class ClassifierScore(Score):
             return torch.tensor([int(name) for name in classes])
         if len(classes) == len(known) and all(name.startswith("LABEL_") for name in known):
             return torch.arange(len(classes))
-        stranger = next(name for name in classes if name not in known)
+        unknown = next(name for name in classes if name not in known)
         raise PosthocError(
-            f"the model has no class '{stranger}'.{suggestion(stranger, known)} "
+            f"the model has no class '{unknown}'.{suggestion(unknown, known)} "
             "Name the folders as its classes, or by their numbers."
         )
 
@@ -106,9 +95,8 @@ class ClassifierScore(Score):
         outputs = self._output_of_each_class()
         for pixels, labels in self._batches(examples, model):
             logits, right = model(pixel_values=pixels).logits.float().cpu(), outputs[labels]
-            rows.append(
-                torch.stack([F.cross_entropy(logits, right, reduction="none"), logits.argmax(1) == right], 1)
-            )
+            losses = F.cross_entropy(logits, right, reduction="none")
+            rows.append(torch.stack([losses, logits.argmax(1) == right], 1))
         return torch.cat(rows)[:, 1:] if self.maximize else torch.cat(rows)
 
     @torch.no_grad()

@@ -34,9 +34,14 @@ class Pretrained:
             self._base = localise(self.base_name, MODEL_FILES) if self.base_name else None
         except PosthocError as error:
             raise PosthocError(f"{error} Say where the base model is with --base.") from error
-        self._home = self._base if self._adapter and self._base else like
-        self.config = load_part(self._library, "AutoConfig", self._home, f"the config in {self._home}")
-        self.identity = [self.base_name, [file.stat().st_mtime_ns for file in sorted(self._home.iterdir())]]
+        self._model_folder = self._base if self._adapter and self._base else like
+        self.config = load_part(
+            self._library, "AutoConfig", self._model_folder, f"the config in {self._model_folder}"
+        )
+        self.identity = [
+            self.base_name,
+            [file.stat().st_mtime_ns for file in sorted(self._model_folder.iterdir())],
+        ]
 
     def companion(self, kind: str, what: str, *files: str) -> Any:
         """A tokenizer or processor: the checkpoint's own, the run's, or the base's."""
@@ -49,7 +54,7 @@ class Pretrained:
         )
 
     def _network(self, folder: Path, unused: str | None = None, **options: Any) -> Any:
-        what = f"the model in {self._home}"
+        what = f"the model in {self._model_folder}"
         # 16-bit arithmetic is slow on most processors, and 32-bit weights would crowd an accelerator.
         dtype = None if self._device.type == "cpu" else self.config.dtype
         network = load_network(self._library, self._kind, folder, what, unused=unused, dtype=dtype, **options)
@@ -76,4 +81,4 @@ class Pretrained:
             if name.endswith("classifier.weight"):
                 self.config.num_labels = entry.shape[0]
                 head = {"config": self.config, "ignore_mismatched_sizes": True, "unused": "classifier"}
-        return peft.PeftModel.from_pretrained(self._network(self._home, **head), path)
+        return peft.PeftModel.from_pretrained(self._network(self._model_folder, **head), path)

@@ -48,16 +48,14 @@ class TextScore(Score):
         documents = _documents(text)
         self._models, self._device = Pretrained(like, "AutoModelForCausalLM", base, device), device
         config = self._models.config
-        if (kind := "".join(config.architectures or ())) and not kind.endswith(
-            ("CausalLM", "HeadModel", "Generation")
-        ):
+        kind = "".join(config.architectures or ())
+        if kind and not kind.endswith(("CausalLM", "HeadModel", "Generation")):
             raise PosthocError(
                 f"--text scores causal language models, and {like} holds a {kind}. Use --score."
             )
         self._tokenizer = self._models.companion("AutoTokenizer", "tokenizer", *_TOKENIZER_FILES)
-        end = [self._tokenizer.eos_token_id] * (
-            self._tokenizer.eos_token_id is not None and len(documents) > 1
-        )
+        separator = self._tokenizer.eos_token_id
+        end = [separator] if separator is not None and len(documents) > 1 else []
         rows = [self._tokenizer(document, verbose=False)["input_ids"] for document in documents]
         tokens = torch.tensor([token for row in rows for token in (*row, *end)], dtype=torch.long)
         length = self._length(len(tokens), context)
@@ -77,9 +75,8 @@ class TextScore(Score):
     def _length(self, tokens: int, wanted: int | None) -> int:
         most = getattr(self._models.config.get_text_config(), "max_position_embeddings", None)
         if wanted is None:
-            return min(
-                most or _USUAL_CONTEXT, _USUAL_CONTEXT, max(tokens // _WANTED_PIECES, _SHORTEST_CONTEXT)
-            )
+            for_enough_pieces = max(tokens // _WANTED_PIECES, _SHORTEST_CONTEXT)
+            return min(most or _USUAL_CONTEXT, _USUAL_CONTEXT, for_enough_pieces)
         if not 2 <= wanted <= (most or wanted):
             raise PosthocError(f"the context is {wanted}; this model reads from 2 to {most} tokens.")
         return wanted
