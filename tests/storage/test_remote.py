@@ -23,14 +23,11 @@ def test_a_url_is_fetched_once(hub):
     assert (path.name, path.read_bytes(), len(hub.asked)) == ("model.pkl", b"weights", 1)
 
 
-@pytest.mark.parametrize(
-    ("name", "sha256", "phrase"),
-    [("cut", None, "broke off"), ("absent", None, "404"), ("model", "0", "SHA-256")],
-)
-def test_a_failed_download_leaves_nothing(hub, tmp_path, name, sha256, phrase):
-    hub.plain, hub.cut = {"/cut": b"weights", "/model": b"weights"}, ["/cut"]
+@pytest.mark.parametrize(("name", "phrase"), [("cut", "broke off"), ("absent", "404")])
+def test_a_failed_download_leaves_nothing(hub, tmp_path, name, phrase):
+    hub.plain, hub.cut = {"/cut": b"weights"}, ["/cut"]
     with pytest.raises(PosthocError, match=phrase):
-        download(f"{hub.url}/{name}", tmp_path / "file", sha256)
+        download(f"{hub.url}/{name}", tmp_path / "file")
     assert not list(tmp_path.iterdir())
 
 

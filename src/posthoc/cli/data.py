@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from posthoc.cli.terminal import say, say_json
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_few
 
 if TYPE_CHECKING:
     from posthoc.data.config import DataConfig
@@ -52,28 +52,24 @@ def _config(path: str, overrides: Sequence[str], **options: Any) -> "DataConfig"
     return DataConfig.parse({**values, **given, "path": path}, "data")
 
 
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_SHOWN]) + (f" and {len(items) - _SHOWN:,} more" if len(items) > _SHOWN else "")
-
-
 def _shape(sizes: dict[str, int | None]) -> str:
     return ", ".join(f"{key} {value}" for key, value in sizes.items() if value)
 
 
 def _print_report(report: dict[str, Any]) -> None:
     classes = zip(report["classes"], report["class_counts"], strict=True)
+    sizes = [f"{size['height']}x{size['width']} ({size['count']:,})" for size in report["sizes"]]
+    duplicates = [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in report["duplicates"]]
     output = report["output"]
     rows = {
         report["kind"]: f"{report['images']:,} usable",
-        "classes": _some([f"{name} ({count:,})" for name, count in classes]),
+        "classes": first_few([f"{name} ({count:,})" for name, count in classes], _SHOWN),
         "captions": report["captions"] and f"{report['captions']:,}",
-        "sizes": _some([f"{size['height']}x{size['width']} ({size['count']:,})" for size in report["sizes"]]),
+        "sizes": first_few(sizes, _SHOWN),
         "model sees": output and _shape(output),
         **({"source": _shape(report["source"])} if "source" in report else {}),
         "conversions": ", ".join(f"{change} ({count:,})" for change, count in report["conversions"].items()),
-        "duplicates": _some(
-            [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in report["duplicates"]]
-        ),
+        "duplicates": first_few(duplicates, _SHOWN),
         "sheet": report["sheet"],
         "unused": len(report["unused"]),
         "problems": len(report["problems"]),

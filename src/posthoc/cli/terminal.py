@@ -19,10 +19,10 @@ def _writable(text: str) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def say(text: str = "", *, err: bool = False) -> None:
+def say(text: str = "") -> None:
     """Print a line, on rank 0 only."""
     if os.environ.get("RANK", "0") == "0":
-        click.echo(printable(text) if err else _writable(text), err=err)
+        click.echo(_writable(text))
 
 
 def say_json(document: Any) -> None:

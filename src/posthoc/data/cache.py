@@ -35,7 +35,7 @@ Encode = Callable[[list[range]], Iterable[Encodings]]
 """The encodings of these batches of items."""
 
 
-class Entry:
+class CacheEntry:
     """One folder of the cache: arrays with a row an item, and the items' captions."""
 
     def __init__(self, folder: Path, reused: bool = True) -> None:
@@ -52,7 +52,7 @@ class Entry:
         self.size = sum(array.nbytes for array in self.arrays.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, (self.folder,)
+        return CacheEntry, (self.folder,)
 
 
 def entry_folder(key: str) -> Path:
@@ -63,14 +63,14 @@ def _contents(folder: Path) -> list[Path]:
     return [folder / "index.json", *folder.glob("*.bin")]
 
 
-def _checked(folder: Path) -> Entry | None:
+def _checked(folder: Path) -> CacheEntry | None:
     """The entry, if it is there and whole. A damaged one is deleted."""
     if not folder.exists():
         return None
     try:
         if changed := [file for file in _contents(folder) if not is_intact(file)]:
             raise PosthocError(f"{changed[0].name} does not match its checksum.")
-        return Entry(folder)
+        return CacheEntry(folder)
     except (OSError, ValueError, KeyError, TypeError) as error:
         warn(f"the cache in {folder} is damaged, and is made again: {error}")
     remove(folder)
@@ -176,7 +176,7 @@ class _Workshop:
 
 def open_entry(
     key: str, count: int, batch: int, encode: Encode, captions: Callable[[], list[str]], label: str
-) -> Entry:
+) -> CacheEntry:
     """The entry of `count` items under `key`. What it still lacks is first encoded, `batch` at a time."""
     folder = entry_folder(key)
     lock = FileLock(folder.with_suffix(".lock"))
@@ -194,4 +194,4 @@ def open_entry(
                     workshop.finish(captions())
         for path in workshop.path.parent.glob(f"{key}-*"):
             shutil.rmtree(path, ignore_errors=True)
-        return Entry(folder, reused=False)
+        return CacheEntry(folder, reused=False)

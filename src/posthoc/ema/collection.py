@@ -23,7 +23,7 @@ from posthoc.ema.profiles import (
     same,
 )
 from posthoc.ema.ranking import worst_first
-from posthoc.ema.rounding import Rounding, main_dtype, measure_rounding
+from posthoc.ema.rounding import main_dtype, measure_rounding, ridge
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import solve
 from posthoc.ema.structure import Structure
@@ -55,7 +55,7 @@ class SnapshotSet:
     def __init__(self, folder: Path, snapshots: list[Snapshot], options: ReadOptions) -> None:
         self.folder, self.snapshots, self.options = folder, snapshots, options
         self.passes = self.bytes_read = 0  # that this process has spent on averages
-        self._roundings: dict[tuple[Snapshot, ...], Rounding] = {}
+        self._roundings: dict[tuple[Snapshot, ...], float] = {}
         self._dtypes = {snapshot: main_dtype(snapshot) for snapshot in snapshots}
         self.structure = Structure(snapshots, tensorwise=options.tensorwise)
         self.pairs = self.structure.pairs
@@ -154,14 +154,10 @@ class SnapshotSet:
             usable = [usable[index] for index in sorted(spread)] + usable[-half:]
         return usable
 
-    def rounding(self, sources: Sequence[Snapshot]) -> Rounding:
+    def ridges(self, sources: Sequence[Snapshot]) -> np.ndarray:
         if (key := tuple(sources)) not in self._roundings:
             self._roundings[key] = measure_rounding(sources)
-        return self._roundings[key]
-
-    def ridges(self, sources: Sequence[Snapshot]) -> np.ndarray:
-        rounding = self.rounding(sources)
-        return np.array([rounding.ridge(self._dtypes[snapshot]) for snapshot in sources])
+        return np.array([ridge(self._roundings[key], self._dtypes[snapshot]) for snapshot in sources])
 
     def targets(
         self, lengths: Sequence[Length], at: int | None = None, solver: str = "drift"

@@ -86,7 +86,7 @@ class InFiles(Destination):
             self.hashes[entry.source].append(share)
 
 
-def whole(reader: Reader, index: int, name: str) -> "Tensor":
+def _read_tensor(reader: Reader, index: int, name: str) -> "Tensor":
     """One snapshot's tensor, counted toward its checksum."""
     import torch
 
@@ -131,7 +131,7 @@ def execute_share(
         reader = Reader(sources, files)
         _copy(plan, copied[share], reader, destination)
         if joint:
-            JointAverages(plan, partial(whole, reader), destination.put).make(share)
+            JointAverages(plan, partial(_read_tensor, reader), destination.put).make(share)
         write = partial(_write_average, destination)
         tallies = combine(sources, averaged, plan.coefficients, write, files, share, device, progress)
     return Tally.joined([reader.tally, *tallies])

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,14 +15,9 @@ _PLACES, _RUN = 64, 128  # The probe reads this many runs of this many values.
 _EARLIER = (0.9, 0.75, 0.5)
 
 
-@dataclass(frozen=True)
-class Rounding:
-    """`scale` is the variance of rounding the weights to no fraction bits, over the run's drift variance."""
-
-    scale: float
-
-    def ridge(self, dtype: str) -> float:
-        return float(np.clip(self.scale * 4.0 ** -_FRACTION_BITS.get(dtype, 23), MIN_RIDGE, 1))
+def ridge(rounding: float, dtype: str) -> float:
+    """The solver's, for a snapshot in `dtype`. `rounding` is what `measure_rounding` gives."""
+    return float(np.clip(rounding * 4.0 ** -_FRACTION_BITS.get(dtype, 23), MIN_RIDGE, 1))
 
 
 def main_dtype(snapshot: Snapshot) -> str:
@@ -57,8 +51,11 @@ def _probe(snapshot: Snapshot, places: list[tuple[str, int, int]]) -> np.ndarray
 
 
 @np.errstate(all="ignore")
-def measure_rounding(snapshots: Sequence[Snapshot]) -> Rounding:
-    """Compare a few thousand weights of the last snapshot with those of a few earlier ones."""
+def measure_rounding(snapshots: Sequence[Snapshot]) -> float:
+    """The variance of rounding the weights to no fraction bits, over the run's drift variance.
+
+    It compares a few thousand weights of the last snapshot with those of a few earlier ones.
+    """
     last, places = snapshots[-1], _places(snapshots[-1])
     others = sorted(snapshots[:-1], key=lambda other: other.profile != last.profile)
     chosen = [
@@ -68,10 +65,10 @@ def measure_rounding(snapshots: Sequence[Snapshot]) -> Rounding:
     # Frozen weights round the same way every time, so only those that move count.
     values = values[:, (np.abs(values) < 1e30).all(0) & (values != values[0]).any(0)]
     if not values.size:
-        return Rounding(0.1)  # Typical of a run from scratch.
+        return 0.1  # Typical of a run from scratch.
     averages = [snapshot.average for snapshot in [last, *chosen]]
     kernel = covariance(averages, averages) / averages[0][0]
     expected = (kernel[0, 0] + kernel.diagonal() - 2 * kernel[0]).sum()
     drift = np.square(values - values[0]).mean(1).sum() / expected
     spacing = np.where(values[0] == 0, 0, np.ldexp(0.5, np.frexp(values[0])[1]))
-    return Rounding(float(np.square(spacing).mean() / 12 / drift))
+    return float(np.square(spacing).mean() / 12 / drift)

@@ -30,6 +30,7 @@ KEPT_FEATURES = 100_000
 """Real images whose features are kept, beside the moments of all."""
 PAIRED_FEATURES = 10_000
 """How many of those are compared pair by pair, at a cost that grows with the square."""
+_FLAG = "--save-stats"
 _ARRAYS = ("mu", "sigma", "posthoc", "features", "condition")
 _EDM2_KEYS = {"inception": "fid", "dinov2": "fd_dinov2"}
 
@@ -101,16 +102,16 @@ def _is_ours(path: Path) -> bool:
         return "posthoc.npy" in archive.namelist()
 
 
-def check_statistics_path(path: Path, inputs: Inputs, flag: str = "--save-stats") -> None:
+def check_statistics_path(path: Path, inputs: Inputs) -> None:
     """Refuse, before any work, a place where `save_statistics` would not write."""
     if path.suffix != ".npz":
-        raise PosthocError(f"{flag} writes an .npz file, and was given {path}.")
-    check_output(path, _is_ours, inputs=inputs, flag=flag)
+        raise PosthocError(f"{_FLAG} writes an .npz file, and was given {path}.")
+    check_output(path, _is_ours, inputs=inputs, flag=_FLAG)
 
 
-def save_statistics(reference: Reference, path: Path, flag: str = "--save-stats") -> None:
+def save_statistics(reference: Reference, path: Path) -> None:
     """To a path that the user chose, where only earlier statistics of ours are replaced."""
-    with replacing(path, _is_ours, flag=flag) as draft:
+    with replacing(path, _is_ours, flag=_FLAG) as draft:
         reference.save(draft)
 
 

@@ -172,14 +172,12 @@ def _prepare(panel: Panel, entrants: Sequence[Entrant]) -> list[str]:
         panel.judge = _blind(panel.judge)
         panel.second = panel.second and _blind(panel.second)
     panel.check()
-    reference = panel.judge.reference
-    few = panel.metric.small_sample_note(panel.stand_ins(panel.config.final_images), reference)
-    notes = [panel.judge.extractor.weakness, few and f"This is {few}"]
+    notes = panel.cautions()
     if unlike:
         notes.append(_UNLIKE_CONDITIONS)
-    elif panel.scorer.condition_key and reference.condition is None:
+    elif panel.scorer.condition_key and panel.judge.reference.condition is None:
         notes.append("The real images lack the models' classes or captions, so agreement is not measured.")
-    return [note for note in notes if note]
+    return notes
 
 
 def _blind(judge: Judge) -> Judge:

@@ -141,6 +141,11 @@ class Panel:
         if not self.by_loss and (reason := self.metric.why_not(self.stand_ins(2), self.judge.reference)):
             raise PosthocError(reason)
 
+    def cautions(self) -> list[str]:
+        """What a reader of the final scores of samples should keep in mind."""
+        few = self.metric.small_sample_note(self.stand_ins(self.config.final_images), self.judge.reference)
+        return [note for note in (self.judge.extractor.weakness, few and f"This is {few}") if note]
+
     def stand_ins(self, count: int) -> Samples:
         """Rows with the shape and the conditions of so many samples."""
         return self.scorer.samples(torch.zeros(count, self.judge.width), range(count), self.judge)

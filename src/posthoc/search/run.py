@@ -216,10 +216,7 @@ class RunSweep:
     def _cautions(self) -> list[str]:
         panel = self.panel
         if not panel.by_loss:
-            few = panel.metric.small_sample_note(
-                panel.stand_ins(self.config.final_images), panel.judge.reference
-            )
-            return list(filter(None, [panel.judge.extractor.weakness, few and f"This is {few}"]))
+            return panel.cautions()
         notes = [
             f"Fresh samples are new noise on the same {len(panel.scorer.held_out or ())} held-out items."
         ]

@@ -217,9 +217,9 @@ def atomic_path(path: str | os.PathLike[str], *, durable: bool = True) -> Iterat
         draft.lstat()  # A block that made nothing must not delete what is there.
 
 
-def commit(partial: Path, path: Path, *, durable: bool = True) -> None:
+def commit(partial: Path, path: Path) -> None:
     """Give a finished file or folder its final name, replacing what is there."""
-    with atomic_path(path, durable=durable) as draft:
+    with atomic_path(path) as draft:
         partial.rename(draft)
 
 

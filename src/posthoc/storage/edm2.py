@@ -37,7 +37,6 @@ class Network:
     encoder_name: str | None  # None means plain RGB
     encoder_kwargs: dict[str, Any]
     class_name: str | None = None
-    init_args: tuple[Any, ...] = ()
     nimg: int | None = None
     modules: dict[str, Part] = field(default_factory=dict)  # by name; the network itself is ""
     loss: dict[str, float] = field(default_factory=dict)  # the numbers of the loss that it was trained by
@@ -104,7 +103,6 @@ def read_network(path: str | os.PathLike[str]) -> Network:
             encoder_name=_class_name(top.get("encoder")),
             encoder_kwargs=_init_kwargs(top.get("encoder")),
             class_name=_class_name(top["ema"]),
-            init_args=realised(tuple(attributes(top["ema"]).get("_init_args") or ())),
             nimg=file.metadata["nimg"],
             modules=dict(_parts(top["ema"])),
             loss=_numbers(top.get("loss_fn")),

@@ -50,14 +50,13 @@ def _downloading(name: str, size: int) -> Iterator[progress.Bar]:
         yield work
 
 
-def download(url: str, path: str | os.PathLike[str], sha256: str | None = None) -> Path:
-    """Fetch `url` to `path`, which appears only once it is whole and has the given checksum."""
+def download(url: str, path: str | os.PathLike[str]) -> Path:
+    """Fetch `url` to `path`, which appears only once it is whole."""
     from http.client import HTTPException
     from urllib.request import Request, urlopen
 
     if not is_url(url):
         raise PosthocError(f"{url} is not an HTTP or HTTPS address.")
-    digest = hashlib.sha256()
     with atomic_path(path) as unfinished:
         try:
             request = Request(url, headers={"User-Agent": "posthoc"})
@@ -65,14 +64,11 @@ def download(url: str, path: str | os.PathLike[str], sha256: str | None = None) 
                 expected = int(response.headers.get("Content-Length") or 0)
                 with _downloading(url, expected) as work:
                     while chunk := response.read(2**20):
-                        digest.update(chunk)
                         work.advance(file.write(chunk))
         except (OSError, HTTPException, ValueError) as error:
             raise PosthocError(f"could not download {url}: {error}.") from error
         if (size := unfinished.stat().st_size) < expected:
             raise PosthocError(f"the download of {url} broke off after {size:,} of {expected:,} bytes.")
-        if sha256 is not None and digest.hexdigest() != sha256.lower():
-            raise PosthocError(f"{url} has the SHA-256 checksum {digest.hexdigest()}, not {sha256}.")
     return Path(path)
 
 

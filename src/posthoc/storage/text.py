@@ -63,9 +63,9 @@ def parse_json(text: str | bytes, name: object) -> Any:
         raise PosthocError(f"{name} is not valid JSON: {error}.") from None
 
 
-def read_json(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> Any:
+def read_json(path: str | os.PathLike[str]) -> Any:
     """A file that a program wrote, and so in Unicode."""
-    return parse_json(_read(path, limit), path)
+    return parse_json(_read(path, MAX_TEXT_BYTES), path)
 
 
 def config_in(folder: Path, name: str = "config.json") -> dict[str, Any]:

@@ -159,12 +159,12 @@ class Trainer:
             yield
 
     @contextmanager
-    def averaged(self, std: float | None = None) -> Iterator[None]:
-        """Put the tracked average nearest `std` (by default the first) into every averaged network."""
+    def averaged(self) -> Iterator[None]:
+        """Put the first tracked average into every averaged network."""
         with ExitStack() as stack:
             for averager in self.averagers.values():
-                if stds := list(averager.stds):
-                    stack.enter_context(averager.applied(min(stds, key=lambda s: abs(s - (std or stds[0])))))
+                if averager.stds:
+                    stack.enter_context(averager.applied(averager.stds[0]))
             yield
 
     def save_snapshot(self) -> None:

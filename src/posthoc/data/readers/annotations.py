@@ -14,7 +14,7 @@ from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Folder, Store, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, as_labels, find_column
 from posthoc.data.limits import MAX_CAPTION_BYTES
-from posthoc.data.readers.entries import Entry, Texts, table_entries
+from posthoc.data.readers.entries import Mention, Texts, table_entries
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.samples import is_part, key_and_part
 from posthoc.data.types import Problem
@@ -53,13 +53,13 @@ class Annotations:
     def _loose(self) -> dict[str, str]:
         return {_loosely(name): name for name in [*self.store.names, *self.listing.frames]}
 
-    def _find(self, entry: Entry, folders: set[str]) -> str | None:
+    def _find(self, entry: Mention, folders: set[str]) -> str | None:
         for wanted in entry.names(folders):
             if name := wanted if wanted in self._known else self._loose.get(_loosely(wanted)):
                 return name
         return None
 
-    def add(self, entries: Sequence[Entry]) -> None:
+    def add(self, entries: Sequence[Mention]) -> None:
         """The entries of one file."""
         if not entries:
             return
@@ -74,7 +74,7 @@ class Annotations:
             self.listing.problems.append(Problem(path, f"is named in {table}, but {fault}"))
         self._take(found, self.store.where(table))
 
-    def _take(self, found: Iterable[tuple[str, Entry]], table: str) -> None:
+    def _take(self, found: Iterable[tuple[str, Mention]], table: str) -> None:
         repeated = []
         for name, entry in found:
             self.mentioned.add(name)

@@ -8,7 +8,7 @@ from posthoc.data.config import SetConfig
 from posthoc.data.files.stores import Store, Unusable, inside_name
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column, parse_table
 from posthoc.data.limits import MAX_METADATA_BYTES
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_few
 from posthoc.storage.text import UNICODE, check_format, decode_text, parse_json
 
 PACK_FORMAT, PACK_VERSION = "posthoc-pack", 1
@@ -25,7 +25,7 @@ _FILE_COLUMNS = (
 
 
 @dataclass
-class Entry:
+class Mention:
     """What one row of a table says of the file `written`, which is relative to the table."""
 
     table: str
@@ -72,10 +72,9 @@ class Texts:
         """A few bytes can be text in several encodings, so a guess is never silent."""
         if not self.guessed:
             return []
-        shown = ", ".join(f"{path} as {self.guessed[path]}" for path in list(self.guessed)[:3])
-        more = f", and {len(self.guessed) - 3:,} more" if len(self.guessed) > 3 else ""
+        guesses = [f"{path} as {encoding}" for path, encoding in self.guessed.items()]
         return [
-            f"read text that is not UTF-8 by a guess: {shown}{more}. "
+            f"read text that is not UTF-8 by a guess: {first_few(guesses, 3)}. "
             "To leave no doubt, save it as UTF-8 or set data.encoding."
         ]
 
@@ -92,7 +91,7 @@ def _check_one_encoding(labels: set[str], encoding: str, where: str) -> None:
 
 def table_entries(
     store: Store, name: str, options: SetConfig, texts: Texts, notes: list[str]
-) -> Iterator[Entry]:
+) -> Iterator[Mention]:
     """Hugging Face's metadata.csv or metadata.jsonl."""
     where = store.where(name)
     anchors = [options.image_column] if options.image_column else _FILE_COLUMNS
@@ -113,7 +112,7 @@ def table_entries(
     for number, row in table.rows:
         if not isinstance(row.get(file), str):
             raise PosthocError(f"line {number} of {where} has no {file}.")
-        yield Entry(name, row[file].strip(), as_caption(row.get(caption)), row.get(label))
+        yield Mention(name, row[file].strip(), as_caption(row.get(caption)), row.get(label))
 
 
 def is_style_json(document: Any) -> bool:
@@ -126,13 +125,13 @@ def is_style_json(document: Any) -> bool:
     )
 
 
-def style_entries(name: str, document: dict[str, Any]) -> Iterator[Entry]:
+def style_entries(name: str, document: dict[str, Any]) -> Iterator[Mention]:
     for written, parts in document.items():
         caption = parts if isinstance(parts, str) else " ".join(part.strip() for part in parts)
-        yield Entry(name, written.strip(), as_caption(caption))
+        yield Mention(name, written.strip(), as_caption(caption))
 
 
-def edm2_entries(store: Store, name: str, texts: Texts) -> tuple[list[Entry], list[str]]:
+def edm2_entries(store: Store, name: str, texts: Texts) -> tuple[list[Mention], list[str]]:
     """The labels of EDM2's and StyleGAN's dataset.json, and the class names that `pack` adds to it."""
     document, where = texts.json(store, name), store.where(name)
     pairs = document.get("labels", 0) if isinstance(document, dict) else 0
@@ -146,4 +145,4 @@ def edm2_entries(store: Store, name: str, texts: Texts) -> tuple[list[Entry], li
         check_format(document["posthoc"], PACK_FORMAT, PACK_VERSION, where)
         if not isinstance(classes := document["posthoc"].get("classes"), list):
             raise PosthocError(f"{where} has no list of class names.")
-    return [Entry(name, written, label=label) for written, label in pairs or ()], list(map(str, classes))
+    return [Mention(name, written, label=label) for written, label in pairs or ()], list(map(str, classes))

@@ -14,7 +14,7 @@ from posthoc.data.files.stores import Folder, Store, inside_name, suffix_of
 from posthoc.data.limits import MAX_CAPTION_BYTES
 from posthoc.data.readers.annotations import Annotations, folder_names
 from posthoc.data.readers.entries import (
-    Entry,
+    Mention,
     Texts,
     edm2_entries,
     is_style_json,
@@ -152,7 +152,7 @@ def _classes_from_folders(listing: Listing, store: Store) -> None:
         )
 
 
-def _style_entries_in(store: Store, texts: Texts) -> list[Entry]:
+def _style_entries_in(store: Store, texts: Texts) -> list[Mention]:
     """A lone JSON file at the top, if it is StyleDrop's and names images."""
     candidates = [name for name in store.names if suffix_of(name) == ".json" and "/" not in name]
     if len(candidates) == 1:

@@ -20,6 +20,7 @@ from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed
 from posthoc.search.checkpoints.scores.base import Score, Trial
+from posthoc.search.checkpoints.scores.pretrained import peft_errors
 from posthoc.search.gallery import Gallery, asked_of, real_images
 from posthoc.search.scoring import Scorer
 from posthoc.storage.hashing import weights_fingerprint
@@ -99,13 +100,8 @@ class DiffusionScore(Score):
 
     @contextmanager
     def _under_peft(self, path: Path) -> Iterator[None]:
-        try:
+        with peft_errors("the adapter", f"the {self._network} of {self._base}"):
             adapted = library("peft").PeftModel.from_pretrained(self._task.main, path)
-        except (RuntimeError, KeyError, TypeError, ValueError) as error:
-            reason = " ".join(str(error).split())[:300]
-            raise PosthocError(
-                f"cannot put the adapter on the {self._network} of {self._base}: {reason}"
-            ) from error
         try:
             yield
         finally:

@@ -1,5 +1,7 @@
 """Candidates as transformers models, each opened by the loader that its user would call."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,15 @@ from posthoc.search.checkpoints.scores.base import Trial
 from posthoc.storage.pretrained import MODEL_FILES, load_network, load_part
 from posthoc.storage.remote import localise
 from posthoc.storage.text import config_in
+
+
+@contextmanager
+def peft_errors(adapter: object, base: object) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]  # The cause may come only after the first line.
+        raise PosthocError(f"cannot put {adapter} on {base}: {reason}") from error
 
 
 class Pretrained:
@@ -64,14 +75,11 @@ class Pretrained:
         with trial.on_disk() as path:
             if not self._adapter:
                 return self._network(path)
-            try:
+            with peft_errors(self._like, self.base_name):
                 if self._adapted is None:
                     self._adapted = self._with_adapter(path)
                 else:
                     self._adapted.load_adapter(path, "default")
-            except (RuntimeError, KeyError, TypeError, ValueError) as error:
-                reason = " ".join(str(error).split())[:300]
-                raise PosthocError(f"cannot put {self._like} on {self.base_name}: {reason}") from error
         return self._adapted.eval()
 
     def _with_adapter(self, path: Path) -> Any:
