@@ -190,6 +190,11 @@ A_AND_B = {"a.png": pixel(1), "b.png": pixel(2)}
 # The files, the archive that holds the first two, and the fingerprint that release b5885c6 gave them.
 RELEASED = {
     "masks": ({"a.png": pixel(1), "a-masklabel.png": pixel(2)}, None, "77575c8c74429d27566d3c9cc3d8812a"),
+    "objects as classes": (
+        {f"{o}/{kind}{n:03d}.png": pixel(n) for o in "ab" for kind in ("", "xyz_new_") for n in range(6)},
+        None,
+        "7d9fc009cbf0d76b516374bae0f16e19",
+    ),
     "years": (
         A_AND_B | {"metadata.csv": "file,label\na.png,2020\nb.png,2021"},
         None,

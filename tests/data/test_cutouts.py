@@ -6,8 +6,9 @@ from datafiles import encoded, everything, opened, speckled, write
 from PIL import Image
 from scipy import ndimage
 
-from posthoc.data.cutouts import composite, gaussian_blob, outline, scale_subject
+from posthoc.data.cutouts import composite, contour, gaussian_blob, outline, scale_subject, zoom
 from posthoc.data.stream import Stream
+from posthoc.errors import PosthocError
 
 
 def square():
@@ -32,6 +33,48 @@ def test_the_outline_is_all_within_its_width_and_covers_nothing(width):
     drawn, near = outline(image, "lime", width), ndimage.distance_transform_edt(~solid) <= width
     assert np.array_equal(drawn[solid], image[solid]) and np.array_equal(drawn[..., 3], near * 255)
     assert (drawn[near & ~solid] == (0, 255, 0, 255)).all()
+
+
+def test_a_contour_is_centred_on_every_edge_and_covers_the_subject():
+    ring = np.zeros((40, 40, 4), np.uint8)
+    ring[6:34, 6:34] = (200, 0, 0, 255)
+    ring[16:24, 16:24] = 0
+    row = contour(ring, "blue", 4)[20, :20].tolist()
+    empty, line, subject = [0, 0, 0, 0], [0, 0, 255, 255], [200, 0, 0, 255]
+    assert row == [empty] * 4 + [line] * 4 + [subject] * 6 + [line] * 4 + [empty] * 2
+    outside, inside = contour(ring, "blue", 0.5)[20, 5:7].tolist()
+    assert (outside, inside) == ([0, 0, 255, 64], [150, 0, 64, 255])
+
+
+@pytest.mark.parametrize("factor", [0.3, 0.7, 0.95])
+def test_a_zoom_keeps_the_centre_and_is_not_rounded(factor):
+    picture = np.zeros((31, 40, 4), np.uint8)
+    picture[4:-4, 4:-4] = 255
+    alpha = np.asarray(zoom(Image.fromarray(picture), factor))[..., 3] / 255
+    assert ndimage.center_of_mass(alpha) == pytest.approx((15, 19.5), abs=0.01)
+    assert (alpha[:, 20].sum(), alpha[15].sum()) == pytest.approx((23 * factor, 32 * factor), abs=0.2)
+
+
+@pytest.mark.parametrize("frames", [None, 2])
+def test_random_steps_vary_by_sample_but_not_by_frame(tmp_path, frames):
+    write(tmp_path, {f"a/{n}.png": encoded(Image.fromarray(square())) for n in range(2)})
+    steps = [{"scale_subject": {"factor": [0.5, 1]}}, {"contour": {"width": 2, "probability": 0.5}}]
+    data = opened(tmp_path, frames=frames, transforms=[*steps, {"composite": {"color": "random_grey"}}])
+    images = Stream(data).at(0, 24)["image"].view(24, 3, -1, 32, 40)
+    assert (images == images[:, :, :1]).all()
+    greys = images[..., 0, 0, 0]
+    assert (greys == greys[:, :1]).all() and len(greys.unique()) > 16
+    # Without a contour, green and blue are equal everywhere.
+    assert 5 < (images[:, 1] != images[:, 2]).flatten(1).any(1).sum() < 19
+    assert len((images[:, 0] == 200).sum((1, 2, 3)).unique()) > 8
+    plain = everything(tmp_path, frames=frames, transforms=steps)["image"]
+    assert np.array_equal(plain, everything(tmp_path, frames=frames)["image"])
+
+
+@pytest.mark.parametrize("factor", [0, 17, [1, 0.5], [0, 1], [0.5], "big", float("nan")])
+def test_a_size_that_cannot_be(factor):
+    with pytest.raises(PosthocError, match="factor"):
+        opened("digits", transforms=[{"scale_subject": {"factor": factor}}])
 
 
 def test_compositing_follows_alpha():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pipelines
 import pytest
 import torch
+import voxels
 from datafiles import write
 from devices import worker
 from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan
@@ -43,6 +44,7 @@ TASKS = {
     "flow": lambda root, runs: [*FLOW, "loss.label_dropout=0.3"],
     "latent diffusion": lambda root, runs: [*DIGITS, *pipelines.latent_data(runs), "data.holdout=0"],
     "enlarger": lambda root, runs: [*ENLARGER, "loss.corruption.rotation=0.1"],
+    "multi-view": lambda root, runs: [*voxels.stage(runs), "loss.source_dropout=0.3"],
     "distill": lambda root, runs: student(runs),
     "gan": lambda root, runs: GAN,
     "video gan": lambda root, runs: video_gan(root),
@@ -130,7 +132,7 @@ def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, t
     assert record["rounds"][0]
     if task != "tokenizer":
         prompt = ["--prompt", "a 1"] if task in ("masked by text", "style", "finetune") else []
-        if task == "enlarger":
+        if task in ("enlarger", "multi-view"):
             prompt = ["--image", write(tmp_path / "small", {"a.png": 9})]
         device.cli("sample", run, *prompt, "--seeds", "0", *on_device, "--out", tmp_path / "samples")
         assert list((tmp_path / "samples").iterdir())

@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializerFunctionWrapHandler,
+    field_validator,
     model_serializer,
     model_validator,
 )
@@ -66,6 +67,21 @@ def _parse_spacing(value: Any) -> tuple[int, int]:
     return ends[0], ends[1]
 
 
+def _parse_range(value: Any) -> Any:
+    """A number, or the two ends between which each sample draws one."""
+    if isinstance(value, list | tuple):
+        if len(value) != 2 or not all(type(end) in (int, float) for end in value) or value[0] > value[1]:
+            raise ValueError(f"{value!r} is neither a number nor a rising range such as [0.5, 1].")
+        return tuple(value)
+    return value
+
+
+def _within(value: float | tuple[float, float], most: float) -> float | tuple[float, float]:
+    if not all(0 < end <= most for end in (value if isinstance(value, tuple) else (value,))):
+        raise ValueError(f"it is {value}, but it should be above 0 and at most {most:g}.")
+    return value
+
+
 def _check_encoding(name: str) -> str:
     try:
         decode_text(b"", name, codecs.lookup(name).name)
@@ -77,10 +93,35 @@ def _check_encoding(name: str) -> str:
 Color = Annotated[tuple[int, int, int], BeforeValidator(parse_color)]
 DataPath = Annotated[Name, AfterValidator(_anchor)]
 Resolution = Annotated[int | tuple[int, int] | Literal["native"] | None, BeforeValidator(_parse_resolution)]
+Range = Annotated[float | tuple[float, float], BeforeValidator(_parse_range)]
+ViewNumber = Annotated[int, Field(ge=0, le=5)]
 
 
 class ScaleSubject(Section):
-    factor: float = Field(gt=0, le=16)
+    factor: Range
+
+    @field_validator("factor")
+    @classmethod
+    def _in_range(cls, factor: float | tuple[float, float]) -> float | tuple[float, float]:
+        return _within(factor, 16)
+
+
+class Contour(Section):
+    """CRM's stroke: a line centred on the silhouette's edge, over the subject."""
+
+    color: Annotated[
+        tuple[int, int, int] | Literal["random"],
+        BeforeValidator(lambda value: value if value == "random" else parse_color(value)),
+    ] = "random"
+    width: Range = 1.0
+    probability: float = Field(1.0, ge=0, le=1)
+    reference_only: bool = False
+    """Of objects: the targets stay clean, so the model learns to distrust its input's edge."""
+
+    @field_validator("width")
+    @classmethod
+    def _in_range(cls, width: float | tuple[float, float]) -> float | tuple[float, float]:
+        return _within(width, 64)
 
 
 class Outline(Section):
@@ -90,8 +131,8 @@ class Outline(Section):
 
 class Composite(Section):
     color: Annotated[
-        tuple[int, int, int] | Literal["random"],
-        BeforeValidator(lambda value: value if value == "random" else parse_color(value)),
+        tuple[int, int, int] | Literal["random", "random_grey"],
+        BeforeValidator(lambda value: value if value in ("random", "random_grey") else parse_color(value)),
     ] = (255, 255, 255)
 
 
@@ -100,11 +141,14 @@ class Blob(Section):
     keep_subject: bool = True
 
 
-class Transform(Section):
+class Transform(Extended):
     """One step of `data.transforms`: exactly one of these keys."""
+
+    added: ClassVar[tuple[str, ...]] = ("contour",)
 
     scale_subject: ScaleSubject | None = None
     outline: Outline | None = None
+    contour: Contour | None = None
     composite: Composite | None = None
     blob: Blob | None = None
 
@@ -118,12 +162,18 @@ class Transform(Section):
     @model_validator(mode="after")
     def _one_step(self) -> Self:
         if sum(step is not None for _, step in self) != 1:
-            raise ValueError("each entry names exactly one of scale_subject, outline, composite and blob.")
+            raise ValueError(
+                "each entry names exactly one of scale_subject, outline, contour, composite and blob."
+            )
         return self
 
     @property
     def is_random(self) -> bool:
-        return self.composite is not None and self.composite.color == "random"
+        if line := self.contour:
+            return line.color == "random" or isinstance(line.width, tuple) or line.probability < 1
+        if self.scale_subject:
+            return isinstance(self.scale_subject.factor, tuple)
+        return self.composite is not None and isinstance(self.composite.color, str)
 
 
 class SourceConfig(Section):
@@ -152,7 +202,7 @@ class SourceConfig(Section):
 class _SetOptions(Extended):
     """What may differ between the sets of one run."""
 
-    added: ClassVar[tuple[str, ...]] = ("source",)
+    added: ClassVar[tuple[str, ...]] = ("source", "objects", "references")
 
     path: DataPath | None = None
     target: str | None = None
@@ -176,6 +226,10 @@ class _SetOptions(Extended):
     frame_spacing: Annotated[tuple[int, int], BeforeValidator(_parse_spacing)] = (1, 1)
     skip_bad: bool = False
     source: SourceConfig | None = None
+    objects: Literal["views", "maps", False] | None = None
+    """What is drawn of objects in CRM's layout. False reads their files as single pictures."""
+    references: Annotated[tuple[ViewNumber, ...], Field(min_length=1)] | None = None
+    """The views that may be an object's reference; by default all."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -183,7 +237,7 @@ class _SetOptions(Extended):
             raise ValueError("params are given, but no target to pass them to.")
         if self.target and self.source and self.source.path:
             raise ValueError("the items of a target have no names, so source.path cannot be matched to them.")
-        if any(step.is_random for step in self.transforms[:-1]):
+        if any(step.composite and step.is_random for step in self.transforms[:-1]):
             raise ValueError("a random background must be the last of the transforms.")
         return self
 

@@ -13,9 +13,11 @@ from PIL import Image
 from posthoc.data.config import Transform, parse_color
 from posthoc.errors import PosthocError
 
-__all__ = ["composite", "gaussian_blob", "outline", "scale_subject"]
+__all__ = ["composite", "contour", "gaussian_blob", "outline", "scale_subject"]
 
 Picture = TypeVar("Picture", Image.Image, np.ndarray)
+_SUBPIXELS = 4
+"""A contour is drawn this many times finer, so that its width may be a fraction of a pixel."""
 
 
 def _rgba(picture: Image.Image | np.ndarray) -> Image.Image:
@@ -53,6 +55,20 @@ def scale_subject(picture: Picture, factor: float) -> Picture:
     return _like(picture, centred(image.resize(size, Image.Resampling.LANCZOS), image.size))
 
 
+def zoom(image: Image.Image, factor: float) -> Image.Image:
+    """`scale_subject` without rounding to whole pixels, which would move an object's views apart."""
+    if factor >= 1:
+        return scale_subject(image, factor) if factor > 1 else image
+    factor = max(factor, 1 / max(image.size))
+    # The subject's new box in whole pixels, with equal margins, and how far that reaches past the canvas.
+    width, height = (side - 2 * math.floor(side * (1 - factor) / 2) for side in image.size)
+    across, down = (width / factor - image.width) / 2, (height / factor - image.height) / 2
+    margin = math.ceil(max(across, down)) + 1
+    canvas = centred(image, (image.width + 2 * margin, image.height + 2 * margin))
+    box = (margin - across, margin - down, margin + image.width + across, margin + image.height + down)
+    return centred(canvas.resize((width, height), Image.Resampling.LANCZOS, box), image.size)
+
+
 def centred(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     """`image` in the middle of a transparent canvas."""
     canvas = Image.new("RGBA", size)
@@ -68,6 +84,21 @@ def outline(picture: Picture, color: Any = "black", width: int = 1) -> Picture:
     line = Image.new("RGBA", image.size, _color(color))
     line.putalpha(Image.fromarray(_dilated(np.asarray(image.getchannel("A")), width)) if width else 0)
     return _like(picture, Image.alpha_composite(line, image) if width else image)
+
+
+def contour(picture: Picture, color: Any = "black", width: float = 1) -> Picture:
+    """Paint a line centred on every edge of the silhouette, those of holes too, over the subject."""
+    if not 0 <= width < math.inf:
+        raise PosthocError(f"the contour's width is {width}, but it should be 0 or more.")
+    image = _rgba(picture)
+    fine = image.getchannel("A").resize(
+        (image.width * _SUBPIXELS, image.height * _SUBPIXELS), Image.Resampling.BILINEAR
+    )
+    inside, steps = np.asarray(fine) > 127, round(width * _SUBPIXELS)
+    band = _dilated(inside, (steps + 1) // 2) & _dilated(~inside, steps // 2)
+    line = Image.new("RGBA", image.size, _color(color))
+    line.putalpha(Image.fromarray(band).convert("L").reduce(_SUBPIXELS))
+    return _like(picture, Image.alpha_composite(image, line))
 
 
 def _dilated(alpha: np.ndarray, radius: int) -> np.ndarray:
@@ -113,8 +144,13 @@ def gaussian_blob(height: int, width: int, sigma: float = 0.2) -> np.ndarray:
 
 
 def apply_transform(image: Image.Image, step: Transform) -> Image.Image:
+    """A step that involves no chance."""
     if step.scale_subject:
+        assert not isinstance(step.scale_subject.factor, tuple)
         return scale_subject(image, step.scale_subject.factor)
+    if step.contour:
+        assert not isinstance(step.contour.width, tuple)
+        return contour(image, step.contour.color, step.contour.width)
     if step.outline:
         return outline(image, step.outline.color, step.outline.width)
     if step.composite:

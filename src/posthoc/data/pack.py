@@ -67,6 +67,11 @@ def pack_path(config: DataConfig, out: Path) -> Dataset:
 def pack(dataset: Dataset, out: str | os.PathLike[str], workers: int | None = None) -> None:
     """Uncompressed PNGs and `dataset.json`, plus class names and captions, which EDM2 passes over."""
     spec = dataset.spec
+    if spec.objects:
+        raise PosthocError(
+            "a pack holds one picture an item, and these objects have six. Just zip the folder, which "
+            "data.path reads as well; or pack each file as an image: data.objects=false."
+        )
     if spec.source:
         raise PosthocError(
             "a pack holds one picture an item, so the sources would be lost. Shrink while training, or "

@@ -62,10 +62,10 @@ def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
     if not len(facts):
         return report, None
     shape, note = choose_shape([inventory], config)
-    report["output"] = shape.model_dump(include={"channels", "height", "width", "frames"})
     report["conversions"] = _conversions(inventory, shape)
     report["notes"] = [*notes, *([note] if note else [])]
     dataset = with_shrunk_sources(inventory.dataset(shape, inventory.classes, memory=0), inventory.options)
+    report["output"] = dataset.spec.model_dump(include={"channels", "height", "width", "frames"})
     if source := dataset.spec.source:
         report["source"] = dict(zip(("channels", "height", "width"), source, strict=True))
     return report, _samples(dataset)

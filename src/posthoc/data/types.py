@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from torch import Tensor
 
-from posthoc.schema import Extended
+from posthoc.schema import Extended, Section
 from posthoc.seeding import Noise
 
 Batch = dict[str, Any]
@@ -37,10 +37,18 @@ class Problem:
     usable: bool = False
 
 
+class ObjectSpec(Section):
+    """Of data whose images are sheets of an object's six views, or of their coordinate maps."""
+
+    target: Literal["views", "maps"]
+    background: tuple[int, int, int]
+    """What a cut-out is put on outside training."""
+
+
 class DataSpec(Extended):
     """The shape of the data: all that a network needs to know. It is stored with a model."""
 
-    added: ClassVar[tuple[str, ...]] = ("source",)
+    added: ClassVar[tuple[str, ...]] = ("source", "objects")
 
     channels: int
     height: int
@@ -53,6 +61,7 @@ class DataSpec(Extended):
     captioned: bool = False
     source: tuple[int, int, int] | None = None
     """The channels, height and width of each item's `source`, if it has one."""
+    objects: ObjectSpec | None = None
 
     @property
     def label_width(self) -> int:

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from posthoc.errors import PosthocError
-from posthoc.nets.attention import attention
+from posthoc.nets.attention import Attends, attention
 from posthoc.nets.sizes import Depth, Width, check_heads
 from posthoc.schema import Section
 
@@ -42,7 +42,7 @@ def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
-class Block(nn.Module):
+class Block(Attends):
     def __init__(self, config: DiTConfig) -> None:
         super().__init__()
         width, self.heads = config.width, config.heads
@@ -57,7 +57,8 @@ class Block(nn.Module):
         """x (N, tokens, width) and the condition's embedding (N, 1, width)."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(embedding).chunk(6, dim=-1)
         qkv = self.qkv(_modulated(x, shift, scale)).unflatten(-1, (3, self.heads, -1))
-        attended = attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        attended = attention(query, key, value, self.views).transpose(1, 2).flatten(2)
         x = torch.addcmul(x, gate, self.dropout(self.attention_out(attended)))
         hidden = F.gelu(self.mlp_in(_modulated(x, mlp_shift, mlp_scale)))
         return torch.addcmul(x, mlp_gate, self.dropout(self.mlp_out(hidden)))

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from posthoc.errors import PosthocError
-from posthoc.nets.attention import attention
+from posthoc.nets.attention import Attends, attention
 from posthoc.nets.magnitude import (
     SILU_GAIN,
     Fourier,
@@ -79,7 +79,7 @@ class _QueryKeyValue(MPLayer):
         return super().effective_weight(gain).view(channels, 3, channels).transpose(0, 1).flatten(0, 1)
 
 
-class Block(nn.Module):
+class Block(Attends):
     def __init__(
         self,
         config: UNetConfig,
@@ -137,7 +137,7 @@ class Block(nn.Module):
         qkv = self.attn_qkv(x.permute(0, 2, 3, 1))
         qkv = normalise(qkv.view(count, height * width, 3, self.heads, -1), dim=-1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
-        y = attention(query, key, value)
+        y = attention(query, key, value, self.views)
         return y.transpose(1, 2).reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
 

@@ -2,6 +2,7 @@
 
 BUILT_IN_TASKS = {
     "diffusion": "posthoc.tasks.diffusion.Diffusion",
+    "multi-view": "posthoc.tasks.multi_view.MultiView",
     "few-step": "posthoc.tasks.few_step.FewStep",
     "distill": "posthoc.tasks.distill.Distill",
     "finetune": "posthoc.tasks.finetune.Finetune",

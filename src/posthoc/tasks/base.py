@@ -37,7 +37,12 @@ class Setup:
     """Builds a `Model` with fresh weights from the `blueprint` of another."""
 
     def require_images(self, subject: str, *kinds: str) -> None:
-        """Refuse clips, and any but these kinds of data."""
+        """Refuse clips, objects, and any but these kinds of data."""
+        if self.spec.objects:
+            raise PosthocError(
+                f"{subject} trains on single images, and this data holds objects with six views each. "
+                "Train multi-view on it, or read each file as an image: data.objects=false."
+            )
         if self.spec.frames or self.spec.kind not in kinds:
             held = "clips" if self.spec.frames else self.spec.kind
             raise PosthocError(f"{subject} trains on images, and this data holds {held}.")

@@ -118,7 +118,7 @@ def _masks_by_name(folder: Any, images: list[Any]) -> list[Picture]:
     return [masks[image.stem] for image in images]
 
 
-def _stacked(pictures: list[Picture], preparation: Preparation) -> tuple[Tensor, list[tuple[int, ...]]]:
+def stacked(pictures: list[Picture], preparation: Preparation) -> tuple[Tensor, list[tuple[int, ...]]]:
     """The pictures, each read only once, and their own sizes."""
     distinct = {id(picture): picture for picture in pictures}
     if len(distinct) == 1:
@@ -137,12 +137,12 @@ def _pictures(
     shape: tuple[int, int, int], seeds: Sequence[int], image: Pictures, mask: Pictures | None
 ) -> Batch:
     images = _of_each_seed(image, seeds, "image")
-    pixels, sizes = _stacked(images, Preparation(*shape))
+    pixels, sizes = stacked(images, Preparation(*shape))
     if mask is None:
         return {"image": pixels}
     by_name = _is_folder(image) and _is_folder(mask)
     masks = _masks_by_name(mask, images) if by_name else _of_each_seed(mask, seeds, "mask")
-    levels, mask_sizes = _stacked(masks, Preparation(1, *shape[1:], background=(0, 0, 0)))
+    levels, mask_sizes = stacked(masks, Preparation(1, *shape[1:], background=(0, 0, 0)))
     # One mask for all seeds stays one in memory.
     chosen = (levels if levels.stride(0) else levels[:1])[:, 0] >= 128
     for one, mask_size, size in zip(masks, mask_sizes, sizes, strict=True):
@@ -167,7 +167,7 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
     pictures = _of_each_seed(image, seeds, kind)
     if isinstance(task, ReadsSources):
         return task.read_sources(pictures)
-    return _stacked(pictures, Preparation(*task.source_shape))[0]
+    return stacked(pictures, Preparation(*task.source_shape))[0]
 
 
 def _noise(shape: tuple[int, ...], count: int, noise: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from posthoc.data.readers.entries import (
     table_entries,
 )
 from posthoc.data.readers.listing import Listing, natural
+from posthoc.data.readers.objects import find_objects, finish_objects, holds_objects
 from posthoc.data.readers.samples import one_for_each_key
 from posthoc.data.types import Problem
 from posthoc.errors import PosthocError, suggestion
@@ -177,10 +178,15 @@ def _files_of(listing: Listing) -> set[str]:
 def list_files(
     store: Store, options: SetConfig, clips: bool, archives: Sequence[Path] = (), origin: Path | None = None
 ) -> Listing:
-    """The images, latents or clips of a store, with whatever labels and captions accompany them.
+    """The images, latents, clips or objects of a store, with whatever labels and captions accompany them.
 
     A store of `archives`, which were found at `origin`, may also be described by a table beside them.
     """
+    if not clips and holds_objects(store, options):
+        listing = find_objects(store, options)
+        _keep_split(listing, store, options.split)
+        finish_objects(listing, store, options)
+        return listing
     listing = _find_items(store, options, clips)
     if not isinstance(store, Shards):
         _keep_split(listing, store, options.split)

@@ -23,9 +23,9 @@ class Listing:
     names: Sequence[str]
     store: Store | None = None
     array: np.ndarray | None = None
-    kind: Literal["images", "latents", "clips", "tokens"] = "images"
+    kind: Literal["images", "latents", "clips", "tokens", "objects"] = "images"
     frames: dict[str, list[str]] = field(default_factory=dict)
-    """The members of each clip that is a folder of frames."""
+    """The members of each clip that is a folder of frames, or of each object."""
     prepared: bool = False
     """Someone chose this size for training, so it is kept however large it is."""
     labels: np.ndarray | None = None

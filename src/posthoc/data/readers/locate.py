@@ -26,6 +26,11 @@ def list_path(options: SetConfig, config: DataConfig) -> Listing:
     listing = _list(options.path, options, config)
     if config.frames is not None and listing.kind != "clips":
         raise PosthocError(f"data.frames asks for clips, but {listing.origin} holds {listing.kind}.")
+    if options.objects and listing.kind != "objects":
+        raise PosthocError(
+            f"this training needs objects, each a folder of the views 000.png to 005.png, but "
+            f"{listing.origin} holds {listing.kind}."
+        )
     for key, found in (("caption_column", listing.captions), ("label_column", listing.labels)):
         if getattr(options, key) and found is None and (key == "caption_column" or options.reads_labels):
             listing.notes.append(f"data.{key} is set, but nothing in {listing.origin} has such a column.")

@@ -15,7 +15,7 @@ from posthoc.data.files.decoding import Preparation, from_channels_first, in_eig
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column
 from posthoc.data.readers.arrays import level_range, to_levels
 from posthoc.data.readers.listing import Listing
-from posthoc.data.sets.images import with_background
+from posthoc.data.sets.augmented import with_transforms
 from posthoc.data.sets.inventory import write_captions
 from posthoc.data.sets.views import Annotated, Flipped
 from posthoc.data.types import Batch, Dataset, DataSpec
@@ -214,7 +214,7 @@ def open_target(
     probed = sorted({int(index) for index in np.linspace(0, len(items) - 1, _PROBED)})
     probes = list(reader.read(probed))
     shape = _shape(probes, config, like, reader.name)
-    pixels = with_background(lambda preparation: _UserPixels(reader, probed, preparation), shape, options)
+    pixels = with_transforms(lambda preparation: _UserPixels(reader, probed, preparation), shape, options)
     listing = _annotations(reader, probes[0])
     captions = write_captions(listing, range(len(items)), options.captions)
     labels, classes = (listing.labels, listing.classes) if options.labels else (None, ())

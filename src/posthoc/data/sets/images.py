@@ -1,17 +1,16 @@
 """Data sets of still images and of ready-made latents and tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import Preparation, from_channels_first
 from posthoc.data.files.stores import Unreachable, Unusable
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.muse import read_text_features
 from posthoc.data.sets.survey import read_latent
-from posthoc.data.sets.views import Undecodable, View
+from posthoc.data.sets.views import Undecodable
 from posthoc.data.types import Batch, Dataset, DataSpec, Loading
 from posthoc.errors import PosthocError
 from posthoc.seeding import Noise
@@ -140,41 +139,3 @@ class Tokens(Listed):
         if self.listing.text_features:
             batch["text"] = torch.from_numpy(np.stack([self._features(index) for index in indices]))
         return batch
-
-
-class RandomBackground(View):
-    """Puts RGBA items on a colour of each sample's own, or on `plain` when there is no noise."""
-
-    def __init__(self, base: Dataset, channels: int, plain: tuple[int, int, int]) -> None:
-        super().__init__(base)
-        self.spec, self.plain, self.varies = base.spec.replace(channels=channels), plain, True
-
-    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
-        batch = self.base.load(indices, noise)
-        subject, alpha = batch["image"].float().split([3, 1], dim=1)
-        per_channel = (-1, 3, *[1] * (subject.ndim - 2))
-        colors = torch.tensor(self.plain) if noise is None else noise.integers("background", 256, 3)
-        images = torch.lerp(colors.float().view(per_channel), subject, alpha / 255)
-        if self.spec.channels == 1:
-            # ITU-R 601 luma, which Pillow uses too.
-            images = (images * torch.tensor([0.299, 0.587, 0.114]).view(per_channel)).sum(1, keepdim=True)
-        elif self.spec.channels == 4:
-            images = torch.cat([images, torch.full_like(alpha, 255)], dim=1)
-        return {**batch, "image": images.round().byte()}
-
-    def fingerprint(self) -> str:
-        return digest(self.base.fingerprint(), "random background", self.spec.channels, self.plain)
-
-    def origin(self, index: int) -> tuple[Dataset, int]:
-        return self, index
-
-
-def with_background(
-    pixels: Callable[[Preparation], Dataset], shape: tuple[int, int, int], options: SetConfig
-) -> Dataset:
-    """`pixels(preparation)` for these options. A random background is added last, after any caching."""
-    fixed = tuple(step for step in options.transforms if not step.is_random)
-    is_random = len(fixed) < len(options.transforms)
-    channels = 4 if is_random else shape[0]
-    dataset = pixels(Preparation(channels, *shape[1:], options.fit, options.background, fixed))
-    return RandomBackground(dataset, shape[0], options.background) if is_random else dataset

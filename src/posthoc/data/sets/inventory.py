@@ -10,8 +10,10 @@ from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.files.decoding import Preparation, Trait
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.locate import list_path
+from posthoc.data.sets.augmented import with_transforms
 from posthoc.data.sets.clips import Clips
-from posthoc.data.sets.images import Images, Latents, Tokens, with_background
+from posthoc.data.sets.images import Images, Latents, Tokens
+from posthoc.data.sets.objects import Objects
 from posthoc.data.sets.survey import Scrutiny, Survey, survey
 from posthoc.data.sets.views import Annotated, Flipped
 from posthoc.data.types import Dataset, DataSpec, Problem
@@ -57,6 +59,8 @@ class Inventory:
                     "Set data.flip=false and no data.transforms."
                 )
             return (Latents if kind == "latents" else Tokens)(*items, shape)
+        if kind == "objects":
+            return Objects(*items, options, shape.height, memory)
 
         def pixels(preparation: Preparation) -> Dataset:
             if not self.frames:
@@ -64,7 +68,7 @@ class Inventory:
             window = (self.frames, options.frame_spacing)
             return Clips(self.listing, self.usable, self.facts, preparation, memory, *window)
 
-        return with_background(pixels, (shape.channels, shape.height, shape.width), options)
+        return with_transforms(pixels, (shape.channels, shape.height, shape.width), options)
 
     def warnings(self) -> list[str]:
         """What may not be as the user meant it, beside the `problems`."""
@@ -74,6 +78,13 @@ class Inventory:
             found.append(
                 f"{len(hdr):,} of the videos, such as {listing.where(listing.names[hdr[0]])}, are HDR (PQ or "
                 "HLG). They are read without tone mapping, and look dull. Convert them to SDR first."
+            )
+        if listing.kind == "objects" and len(
+            opaque := self.usable[self.facts["traits"] & Trait.TRANSPARENT == 0]
+        ):
+            found.append(
+                f"{len(opaque):,} of the objects, such as {listing.where(listing.names[opaque[0]])}, have no "
+                "transparency, so their silhouettes fill their views. Render them as RGBA."
             )
         return found
 
@@ -154,11 +165,22 @@ def _drop_odd_latents(found: Survey) -> None:
             found.faults.setdefault(index, f"has shape {shapes[index]}, while most have {usual}")
 
 
+def _view_shape(height: int, width: int, config: DataConfig, origins: str) -> DataSpec:
+    if height != width:
+        raise PosthocError(
+            f"the views of {origins} would be {height}x{width}, but they are turned, so they must be square. "
+            "Set data.resolution to the side of one view."
+        )
+    if config.channels:
+        raise PosthocError(f"{origins} holds objects, whose channels are fixed. Leave data.channels unset.")
+    return DataSpec(channels=4, height=height, width=width)
+
+
 def choose_shape(inventories: list[Inventory], config: DataConfig) -> tuple[DataSpec, str | None]:
     """The one shape that all sets are served in, and a note if it was a guess."""
     origins = " and ".join(inventory.listing.origin for inventory in inventories)
     if len({(inventory.listing.kind, inventory.frames) for inventory in inventories}) > 1:
-        raise PosthocError(f"{origins} differ in kind (images, latents, clips) or in data.frames.")
+        raise PosthocError(f"{origins} differ in kind (images, latents, clips, objects) or in data.frames.")
     facts = np.concatenate([inventory.facts for inventory in inventories])
     height, width = int(facts["height"][0]), int(facts["width"][0])
     uniform = bool((facts["height"] == height).all() and (facts["width"] == width).all())
@@ -186,6 +208,8 @@ def choose_shape(inventories: list[Inventory], config: DataConfig) -> tuple[Data
         height = width = min(_DEFAULT_RESOLUTION, 2 ** (typical.bit_length() - 1))
         cause = "are large" if uniform else "differ in size"
         note = f"the images of {origins} {cause}; using {height}x{width}. Set data.resolution to choose."
+    if inventories[0].listing.kind == "objects":
+        return _view_shape(height, width, config, origins), note
     all_grey = (facts["traits"] & Trait.GREY).all() and not any(i.options.transforms for i in inventories)
     channels = config.channels or (1 if all_grey else 3)
     return DataSpec(channels=channels, height=height, width=width, frames=inventories[0].frames), note

@@ -1,5 +1,6 @@
 """One pass over every item: is it whole, how large is it, and what is its content's hash."""
 
+import statistics
 import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _FACTS = np.dtype(
     [("stamp", "<u8"), ("hash", "<u8")] + [(key, "<u4") for key in ("height", "width", "depth", "traits")]
 )
 _WORTH_SAVING = 256
+_MOST_NAMED = 6
 _RULES = 2
 """Raise it when the facts of an unchanged file would change."""
 
@@ -68,16 +70,23 @@ def _image_facts(store: Store, name: str, how: Scrutiny) -> Facts:
     return xxhash.xxh3_64_intdigest(data), height, width, 1, traits
 
 
-def _frame_folder_facts(store: Store, frames: list[str], how: Scrutiny) -> Facts:
+def _frame_folder_facts(store: Store, frames: list[str], how: Scrutiny, part: str) -> Facts:
+    """Of a clip or an object, whose files are each a `part`."""
     found = []
     for frame in frames:
         try:
             found.append(_image_facts(store, frame, how))
         except Unusable as error:
-            raise Unusable(f"has a frame, {frame.rpartition('/')[2]}, that {error}") from None
+            raise Unusable(f"has a {part}, {frame.rpartition('/')[2]}, that {error}") from None
     hashes, heights, widths, _, traits = zip(*found, strict=True)
-    if len(set(zip(heights, widths, strict=True))) > 1:
-        raise Unusable("has frames of different sizes")
+    sizes = [f"{height}x{width}" for height, width in zip(heights, widths, strict=True)]
+    usual = statistics.mode(sizes)
+    if odd := [
+        f"{f.rpartition('/')[2]} is {size}" for f, size in zip(frames, sizes, strict=True) if size != usual
+    ]:
+        raise Unusable(
+            f"has {part}s of different sizes: {', '.join(odd[:_MOST_NAMED])}, and most are {usual}"
+        )
     grey = int(np.bitwise_and.reduce(traits)) & Trait.GREY
     others = int(np.bitwise_or.reduce(traits)) & ~int(Trait.GREY)
     return int(digest(hashes)[:16], 16), heights[0], widths[0], len(frames), grey | others
@@ -90,7 +99,9 @@ def _examine(listing: Listing, store: Store, name: str, how: Scrutiny) -> Facts:
         latent = read_latent(store, name)
         return xxhash.xxh3_64_intdigest(latent.tobytes()), latent.shape[1], latent.shape[2], len(latent), 0
     if name in listing.frames:
-        return _frame_folder_facts(store, listing.frames[name], how)
+        return _frame_folder_facts(
+            store, listing.frames[name], how, "picture" if listing.kind == "objects" else "frame"
+        )
     return describe_video(store, name, how.thorough, square=not how.as_released)
 
 
@@ -154,6 +165,8 @@ def survey(listing: Listing, how: Scrutiny, workers: int | None = None) -> Surve
     if not how.as_released:
         # Decoding may count other frames than a video's packets do, and a check must not change a run.
         key = digest(key, _RULES, how.thorough and listing.kind == "clips")
+    if listing.kind == "objects":
+        key = digest(key, listing.frames[listing.names[0]])  # With their maps or without.
     path = cache_folder("surveys") / f"{key}.npz"
     lock = FileLock(path.with_suffix(".lock"))
     # The lock lets one rank do the work for all. Without a cache to write to, each does its own.
