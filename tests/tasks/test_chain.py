@@ -105,9 +105,10 @@ def test_sources_are_held_out_and_a_search_has_its_own(enlarger):
     run = open_run(enlarger)
     data = run.data()
     scorer = Scorer(run.model(run.point()), data)
-    final, search = (scorer.paired_items(range(first, first + 16)) for first in (0, SEARCH_SEEDS))
+    final, search = (scorer.pairs.numbers(range(first, first + 16)) for first in (0, SEARCH_SEEDS))
     assert final[::2] == final[1::2]
     assert sorted({*final, *search}) == list(range(16))
+    assert "only 16 real pairs" in scorer.pairs.caution(100)
     real = data.held_out.load(final)
     assert all(torch.equal(value, real[key]) for key, value in scorer.condition(range(16)).items())
 
@@ -116,7 +117,7 @@ def test_the_right_answers_fit_best_and_those_of_other_sources_worst(enlarger):
     run, seeds = open_run(enlarger), range(32)
     scorer = Scorer(run.model(run.point()), run.data())
     judge = scorer.judge(FeatureChoice("pixels"), count=200)
-    right = scorer.paired.load(scorer.paired_items(seeds))["image"]
+    right = scorer.pairs.pictures(seeds)
     scores = [
         Fit().estimate(scorer.samples(judge(pictures), seeds, judge), judge.reference)
         for pictures in (right, right // 4 * 3, right.roll(2, 0))

@@ -122,7 +122,7 @@ def real_images(scorer: Scorer, count: int) -> Tensor | None:
     if scorer.real is None or scorer.real.spec.kind != "pixels":
         return None
     if "source" in scorer.condition([0]):
-        return scorer.paired.load(scorer.paired_items(range(count)))["image"]
+        return scorer.pairs.pictures(range(count))
     real, key = for_scoring(scorer.real), scorer.condition_key
     wanted = _conditions(scorer.condition(range(count)), key)
     order = shuffled(len(real))[: _REAL_ITEMS_SEARCHED if wanted else count]

@@ -144,7 +144,8 @@ class Panel:
     def cautions(self) -> list[str]:
         """What a reader of the final scores of samples should keep in mind."""
         few = self.metric.small_sample_note(self.stand_ins(self.config.final_images), self.judge.reference)
-        return [note for note in (self.judge.extractor.weakness, few and f"This is {few}") if note]
+        pairs = self.scorer.pairs.caution(self.config.final_images) if self.judge.thumbnails else None
+        return [note for note in (self.judge.extractor.weakness, few and f"This is {few}", pairs) if note]
 
     def stand_ins(self, count: int) -> Samples:
         """Rows with the shape and the conditions of so many samples."""

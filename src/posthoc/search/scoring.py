@@ -23,9 +23,10 @@ from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.evaluation import renumbered
 from posthoc.metrics.extractor import Extractor
 from posthoc.metrics.features import FeatureChoice
-from posthoc.metrics.fit import DRAWS, Thumbnails
+from posthoc.metrics.fit import Thumbnails
 from posthoc.metrics.metric import Answers, Metric, Samples
 from posthoc.metrics.reference import Reference, reference_of, shuffled, stored_reference
+from posthoc.search.pairs import RealPairs
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Task
 from posthoc.tasks.model import Model
@@ -33,7 +34,6 @@ from posthoc.tasks.model import Model
 SEARCH_SEEDS = 10**9
 """Choices are made on seeds from here on, which leaves 0, 1, 2, ... fresh for final scores and for users."""
 _CONDITIONS_AT_ONCE = 128
-_ITEMS_FOR_SPREAD = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +96,6 @@ class Scorer:
         self.data = real if isinstance(real, Data) else None
         self.real = real.reference if isinstance(real, Data) else real
         self._batch = batch or default_batch(model)
-        self._answers: dict[Judge, dict[int, Tensor]] = {}
         self._encoded_conditions = lru_cache(16)(self._encode_conditions)
 
     @cached_property
@@ -104,38 +103,13 @@ class Scorer:
         return shuffled(len(self.real or ()))
 
     @cached_property
-    def paired(self) -> Dataset:
-        """The items whose sources the samples are made from."""
-        items = (self.data and self.data.held_out) or self.real
-        if items is None or items.spec.source != self._task.source_shape:
-            raise PosthocError(
-                "this model draws from a given picture, so it is scored on real pairs of the sizes that it "
-                "was trained on. Give its run as --ref, for the run's held-out pairs, or add --sources."
-            )
-        return for_scoring(items)
-
-    @cached_property
-    def _paired_order(self) -> list[int]:
-        return shuffled(len(self.paired))
-
-    def paired_items(self, seeds: Sequence[int]) -> list[int]:
-        """A search takes them from the far end, which leaves the final scores fresh items, if any."""
-        order = self._paired_order
-        places = [
-            seed // DRAWS if seed < SEARCH_SEEDS else ~((seed - SEARCH_SEEDS) // DRAWS) for seed in seeds
-        ]
-        return [order[place % len(order)] for place in places]
+    def pairs(self) -> RealPairs:
+        return RealPairs(self._task, self.real, self.data.held_out if self.data else None, SEARCH_SEEDS)
 
     def condition(self, seeds: Sequence[int]) -> Batch:
         task, real = self._task, self.real
         if task.source_shape:
-            items = self.paired.load(self.paired_items(seeds))
-            wanted = {"source": True, "label": task.spec.label_width, "caption": task.takes_prompts}
-            if lacking := [key for key in wanted if wanted[key] and key not in items]:
-                raise PosthocError(
-                    f"this model needs a {lacking[0]} for each sample, and the pairs have none."
-                )
-            return {key: items[key] for key in wanted if wanted[key]}
+            return self.pairs.condition(seeds)
         key = "caption" if task.takes_prompts else "label" if task.spec.label_dim else None
         if key is None:
             return task.condition(seeds)
@@ -179,11 +153,7 @@ class Scorer:
         seeds = range(max(1, len(self._task.spec.classes)))
         if not self._labelled(torch.empty(len(seeds), 0), seeds, reference).shares_condition_with(reference):
             reference = replace(reference, condition=None)
-        if source := self._task.source_shape:
-            return Judge(
-                extractor, reference, Thumbnails.of(self.paired.load([0])["image"].shape[1:], source)
-            )
-        return Judge(extractor, reference)
+        return Judge(extractor, reference, self.pairs.thumbnails if self._task.source_shape else None)
 
     def _draw(self, model: Model, seeds: Sequence[int]) -> Tensor:
         ((_, samples),) = model.batches(seeds, self.condition(seeds), len(seeds))
@@ -221,28 +191,14 @@ class Scorer:
     def samples(self, rows: Tensor, seeds: range, judge: Judge) -> Samples:
         """The judge's rows of these seeds, with what each was asked to show."""
         moments = judge.reference.moments
-        features, thumbnails = rows.tensor_split([len(moments.mean)], 1)
-        samples = self._labelled(features, seeds, judge.reference)
+        width = len(moments.mean)
+        samples = self._labelled(rows[:, :width], seeds, judge.reference)
         if judge.thumbnails is None:
             return samples
-        real, real_thumbnails = self._real_rows(judge, seeds).tensor_split([len(moments.mean)], 1)
-        some = self._real_rows(judge, range(0, DRAWS * _ITEMS_FOR_SPREAD, DRAWS))[:, len(moments.mean) :]
-        answers = (
-            Answers(features, real, float(moments.covariance.trace())),
-            Answers(thumbnails, real_thumbnails, float(some.var(0).sum())),
-        )
-        return replace(samples, answers=answers)
-
-    def _real_rows(self, judge: Judge, seeds: range) -> Tensor:
-        """Of the real picture of each seed's source."""
-        known, items = self._answers.setdefault(judge, {}), self.paired_items(seeds)
-        if missing := sorted(set(items) - known.keys()):
-
-            def work(part: Sequence[int]) -> Tensor:
-                return judge(self.paired.load(part)["image"])
-
-            known |= zip(missing, distributed.spread(missing, work, self._batch, "real pairs"), strict=True)
-        return torch.stack([known[item] for item in items])
+        real = self.pairs.rows(judge, seeds, self._batch)
+        by_features = Answers(rows[:, :width], real[:, :width], float(moments.covariance.trace()))
+        by_thumbnails = Answers(rows[:, width:], real[:, width:], self.pairs.thumbnail_spread)
+        return replace(samples, answers=(by_features, by_thumbnails))
 
     def score(self, metric: Metric, model: Model, seeds: range, judge: Judge | None) -> Estimate:
         if metric.rows == "losses":

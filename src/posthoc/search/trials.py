@@ -43,7 +43,7 @@ class Trials:
         # Prompts and vector labels come from the real items.
         self._common = [dict(model.settings), model.precision, guided_by, real and real.fingerprint()]
         if model.task.source_shape:
-            self._common.append(self.panel.scorer.paired.fingerprint())
+            self._common.append(self.panel.scorer.pairs.items.fingerprint())
 
     def model(self, candidate: Candidate) -> Model:
         """Valid until the next is asked for."""
