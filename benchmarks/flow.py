@@ -1,70 +1,81 @@
 """Flow matching beside EDM2, and Muon beside Adam, at equal CPU time. Run it on one thread.
 
 python benchmarks/flow.py digits --out DIR  digits-flow and digits, judged by scikit-learn
-python benchmarks/flow.py rates RECIPE --seconds 10  held-out loss by optimizer and rate
+python benchmarks/flow.py rates RECIPE --seconds 20  held-out loss by optimizer and rate
 python benchmarks/flow.py fashion --out DIR  fashion-flow and fashion-mnist, after the sweep
+
+A swept run that DIR already holds under its recipe's name is judged, and not trained again.
 """
 
 import argparse
+import statistics
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
 
 from digits import judge
 from judging import FRESH_SEEDS, Judges, save_rows, train
 
 import posthoc
-from posthoc.config.files import config_path, load_values
-from posthoc.config.run import RunConfig
 from posthoc.data.sources import open_data
+from posthoc.launch import Launch
 from posthoc.search.scoring import Scorer
+from posthoc.training.journal import Listener
 
-ONLY_TRAINING = ["sweep.enabled=false", "preview.every=0", "snapshot.every=0", "log.every=1M"]
-RATES = {"adam": (0.003, 0.009, 0.018, 0.036), "muon": (0.009, 0.018, 0.027, 0.054)}
+ONLY_TRAINING = ["sweep.enabled=false", "preview.every=0"]
+NO_FILES = [*ONLY_TRAINING, "snapshot.every=0", "checkpoint.every=0", "log.every=1M"]
+RATES = {"adam": (0.002, 0.004, 0.008, 0.016), "muon": (0.005, 0.01, 0.02, 0.04)}
 HELD_OUT_DRAWS = 2048
 CALLS = 16
 
 
-def config_of(recipe, overrides):
-    return RunConfig.parse(load_values(config_path(recipe), overrides))
+class Clock(Listener):
+    def __init__(self):
+        self.readings = []
+
+    def advance(self, _):
+        self.readings.append(time.process_time())
 
 
-def timed(recipe, overrides, samples, out):
-    """A run of that length, and its CPU time."""
-    settings = [*overrides, *ONLY_TRAINING, f"train.samples={samples}", "checkpoint.every=0"]
+def seconds_a_sample(contenders, turns=4, steps=20):
+    """Of each (recipe, overrides), from its median step. They take turns, so that all meet the same load."""
+    seconds = [[] for _ in contenders]
+    for _ in range(turns):
+        for (recipe, overrides), found in zip(contenders, seconds, strict=True):
+            batch, clock = Launch.read(recipe, overrides).config.train.batch, Clock()
+            with tempfile.TemporaryDirectory() as scratch:
+                launch = Launch.read(recipe, [*overrides, *NO_FILES, f"train.samples={steps * batch}"])
+                launch.train(Path(scratch, "run"), clock)
+            found += [(after - before) / batch for before, after in pairwise(clock.readings)]
+    return [statistics.median(found) for found in seconds]
+
+
+def timed(work, *arguments, **keywords):
     began = time.process_time()
-    run = posthoc.train(recipe, settings, out=out, show=False)
-    return run, time.process_time() - began
-
-
-def seconds_a_sample(recipe, overrides, steps=40):
-    """The difference of two runs leaves out the start and the end. A first run takes the imports."""
-    batch = config_of(recipe, overrides).train.batch
-    with tempfile.TemporaryDirectory() as scratch:
-        _, short, long = (
-            timed(recipe, overrides, count * batch, Path(scratch, str(count)))[1]
-            for count in (1, 2, steps + 2)
-        )
-    return (long - short) / (steps * batch)
+    return work(*arguments, **keywords, show=False), time.process_time() - began
 
 
 def held_out_loss(recipe, overrides, samples):
     """Of the plain weights, after a whole schedule at this length; and the CPU time."""
-    overrides = ["data.holdout=256", f"schedule.warmup={samples // 20}", *overrides]
+    length = [f"train.samples={samples}", f"schedule.warmup={samples // 20}"]
+    overrides = ["data.holdout=256", *length, *overrides, *NO_FILES]
     with tempfile.TemporaryDirectory() as scratch:
-        run, seconds = timed(recipe, overrides, samples, Path(scratch, "run"))
+        run, seconds = timed(posthoc.train, recipe, overrides, out=Path(scratch, "run"))
         model = run.model(std="plain")
-        losses = Scorer(model, open_data(config_of(recipe, overrides).data)).losses(
-            model, range(HELD_OUT_DRAWS)
-        )
+        data = open_data(Launch.read(recipe, overrides).config.data)
+        losses = Scorer(model, data).losses(model, range(HELD_OUT_DRAWS))
     return float(losses.mean()), seconds
 
 
 def rates(options):
-    for name, tried in RATES.items():
-        overrides = [*options.overrides, f"optimizer.name={name}"]
-        samples = round(options.seconds / seconds_a_sample(options.recipe, overrides))
-        for rate in tried:
+    settings = {
+        name: [*options.overrides, f"optimizer.name={name}"] for name in RATES if getattr(options, name)
+    }
+    costs = seconds_a_sample([(options.recipe, overrides) for overrides in settings.values()])
+    for (name, overrides), cost in zip(settings.items(), costs, strict=True):
+        samples = round(options.seconds / cost)
+        for rate in getattr(options, name):
             loss, seconds = held_out_loss(options.recipe, [*overrides, f"optimizer.lr={rate}"], samples)
             print(f"{name} at {rate}: {loss:.4f} after {samples:,} samples, {seconds:.0f} s", flush=True)
 
@@ -77,18 +88,20 @@ def digits(options):
 
 
 def fashion(options):
-    seconds = options.samples * seconds_a_sample("fashion-mnist", [], steps=100)
-    samples = round(seconds / seconds_a_sample("fashion-flow", options.overrides, steps=100))
-    print(f"{seconds:.0f} s each: fashion-mnist on {options.samples:,} samples, fashion-flow on {samples:,}")
-    runs = {
-        "fashion-flow": [f"train.samples={samples}", *options.overrides],
-        "fashion-mnist": [f"train.samples={options.samples}"],
-    }
+    runs = {"fashion-mnist": [], "fashion-flow": options.overrides}
+    costs = seconds_a_sample(runs.items())
+    seconds = options.samples * costs[0]
     judges, rows = Judges(options.out / "judges"), []
-    for recipe, overrides in runs.items():
-        train(options.out / recipe, recipe, f"sweep.calls={CALLS}", *overrides)
-        model = posthoc.load(options.out / recipe)
-        print(recipe, judges.of_model(model), flush=True)
+    for (recipe, overrides), cost in zip(runs.items(), costs, strict=True):
+        samples, out = round(seconds / cost), options.out / recipe
+        print(f"{recipe}: {samples:,} samples in {seconds:.0f} s", flush=True)
+        if not (out / "best").exists():
+            settings = [*overrides, *ONLY_TRAINING, f"train.samples={samples}"]
+            run, training = timed(posthoc.train, recipe, settings, out=out)
+            _, sweeping = timed(run.sweep, calls=CALLS)
+            print(f"  training took {training:.0f} s, and the sweep {sweeping:.0f} s")
+        model = posthoc.load(out)
+        print(" ", judges.of_model(model), flush=True)
         rows += model.sample(FRESH_SEEDS[:60]).split(20)
     save_rows(rows, options.out / "samples.png")
 
@@ -101,7 +114,9 @@ if __name__ == "__main__":
         part.set_defaults(run=run)
         if run is rates:
             part.add_argument("recipe")
-            part.add_argument("--seconds", type=float, default=10)
+            part.add_argument("--seconds", type=float, default=20)
+            for name, tried in RATES.items():
+                part.add_argument(f"--{name}", type=float, nargs="*", default=tried, metavar="RATE")
         else:
             part.add_argument("--out", type=Path, required=True)
         if run is fashion:

@@ -26,7 +26,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     a, b, c = _QUINTIC
     for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = x @ x.T
-        x = a * x + (b * gram + c * gram @ gram) @ x
+        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.addmm(x, polynomial, x, beta=a)
     return x.to(matrix.dtype)
 
 
