@@ -67,6 +67,15 @@ def test_sampling_s_shortcuts_match_the_formulas_and_end_with_their_block():
         assert (first - plain(*(x.double() for x in inputs))).abs().max() < 1e-4
 
 
+def test_a_pruned_row_samples_as_the_formulas_say():
+    network, inputs = random_denoiser()
+    network.unet.enc["8x8_conv"].weight.data[0] = 0
+    plain = PlainDenoiser(8, 3, 5, **SHAPE).double().eval()
+    plain.load_state_dict(network.state_dict())
+    with torch.no_grad():
+        assert (network(*inputs) - plain(*(x.double() for x in inputs))).abs().max() < 1e-4
+
+
 def test_forced_normalisation_leaves_frozen_layers_alone():
     network = UNet(UNetConfig(**SHAPE), (1, 8, 8), 0)
     network.emb_noise.weight.data.fill_(3)

@@ -16,43 +16,58 @@ SILU_GAIN = 1 / 0.596
 """Brings SiLU's output back to unit magnitude. Callers fold it into the next layer's weight."""
 
 
-def _norms(x: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=dims, keepdim=True, dtype=torch.float32)
+def _row_dims(rows: Tensor) -> tuple[int, ...]:
+    return tuple(range(1, rows.ndim))
 
 
-def _row_dims(weight: Tensor) -> tuple[int, ...]:
-    return tuple(range(1, weight.ndim))
+def _norms(rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=_row_dims(rows), keepdim=True, dtype=dtype)
 
 
 class _ToLength(torch.autograd.Function):
-    """gain * x / (|x| + epsilon) along `dims` (eq. 47). Autograd's own backward takes twice the passes."""
+    """gain * x / (|x| + epsilon) for each row x (eq. 47). Autograd's own backward takes twice the passes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Any, dims: tuple[int, ...], epsilon: float) -> Tensor:
-        norm = _norms(x, dims)
+    def forward(ctx: Any, x: Tensor, gain: Any, epsilon: float) -> Tensor:
+        norm = _norms(x)
         divisor = norm + epsilon
         scale = torch.div(gain, divisor).to(x.dtype)
         ctx.save_for_backward(x, norm, divisor, scale)
-        ctx.dims = dims
         return x * scale
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, norm, divisor, scale = ctx.saved_tensors
-        if x.is_contiguous():
-            # A convolution gives its weight's gradient channels last, and mixed layouts are slow to combine.
-            gradient = gradient.contiguous()
-        along_x = (gradient * x).sum(ctx.dims, keepdim=True, dtype=torch.float32) / divisor
+        # A convolution gives its weight's gradient channels last, and mixed layouts are slow to combine.
+        gradient = gradient.contiguous()
+        along_x = (gradient * x).sum(_row_dims(x), keepdim=True, dtype=torch.float32) / divisor
         radial = (along_x / norm.clamp(min=1e-30)).to(x.dtype)
         tangential = torch.addcmul(gradient, x, radial, value=-1)
-        return tangential.mul_(scale), along_x.sum() if ctx.needs_input_grad[1] else None, None, None
+        return tangential.mul_(scale), along_x.sum() if ctx.needs_input_grad[1] else None, None
+
+
+def _fused_to_length(rows: Tensor, gain: Tensor | float, epsilon: float) -> Tensor:
+    """The same by weight normalisation's kernel, which takes one pass each way, and no row of zeros.
+
+    The kernel has no epsilon. The gain makes up for that, except in the gradient along each row.
+    """
+    norm = _norms(rows.detach(), rows.dtype)
+    return torch._weight_norm(rows, norm / (norm + epsilon) * gain)
+
+
+def _learns_eagerly_on_cpu(x: Tensor) -> bool:
+    return x.is_cpu and x.requires_grad and torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
 def normalise(x: Tensor, dim: int) -> Tensor:
-    """Unit root mean square along `dim`."""
-    root_count = math.sqrt(x.shape[dim])
-    return _ToLength.apply(x, root_count, (dim,), EPSILON * root_count)
+    """Unit root mean square along `dim`, which is best the innermost in memory."""
+    vectors, root_count = x.movedim(dim, -1), math.sqrt(x.shape[dim])
+    # In float32, the fused gradient's error would add up over the layers to more than rounding does.
+    is_fused = x.dtype == torch.bfloat16 and _learns_eagerly_on_cpu(x)
+    to_length = _fused_to_length if is_fused else _ToLength.apply
+    rows = to_length(vectors.flatten(0, -2), root_count, EPSILON * root_count)
+    return rows.view(vectors.shape).movedim(-1, dim)
 
 
 def sum_weights(balance: float) -> tuple[float, float]:
@@ -63,12 +78,20 @@ def sum_weights(balance: float) -> tuple[float, float]:
 
 def concatenate(a: Tensor, b: Tensor, balance: float) -> Tensor:
     """Join along channels, so that b has the share `balance` whatever the two widths."""
-    width = a.shape[1] + b.shape[1]
-    parts = []
-    for part, share in zip((a, b), sum_weights(balance), strict=True):
-        factor = share * math.sqrt(width / part.shape[1])
-        parts.append(part if math.isclose(factor, 1) else part * factor)
-    return torch.cat(parts, dim=1)
+    parts, widths = (a, b), (a.shape[1], b.shape[1])
+    factors = [
+        share * math.sqrt(sum(widths) / width)
+        for share, width in zip(sum_weights(balance), widths, strict=True)
+    ]
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return torch.cat(
+            [x if math.isclose(f, 1) else x * f for x, f in zip(parts, factors, strict=True)], dim=1
+        )
+    # Without gradients, the products can be written in their place.
+    joined = a.new_empty(len(a), *a.shape[2:], sum(widths)).movedim(-1, 1)
+    for part, factor, place in zip(parts, factors, joined.split(widths, dim=1), strict=True):
+        torch.mul(part, factor, out=place)
+    return joined
 
 
 class Fourier(nn.Module):
@@ -98,16 +121,16 @@ class MPLayer(nn.Module):
         force_weight_norm(self)
 
     def effective_weight(self, gain: Tensor | float = 1.0) -> Tensor:
-        return _ToLength.apply(self.weight, gain, _row_dims(self.weight), EPSILON * self.root_fan_in)
+        to_length = _fused_to_length if _learns_eagerly_on_cpu(self.weight) else _ToLength.apply
+        return to_length(self.weight, gain, EPSILON * self.root_fan_in)
 
     def weight_for(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """The effective weight in the type and layout of the activations."""
         fixed = {} if torch.compiler.is_compiling() or self.fixed is None else self.fixed
         if x.dtype not in fixed:
-            weight = self.effective_weight(gain).to(x.dtype)
-            fixed[x.dtype] = (
-                weight.contiguous(memory_format=torch.channels_last) if weight.ndim == 4 else weight
-            )
+            weight = self.effective_weight(gain)
+            layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format
+            fixed[x.dtype] = weight.to(x.dtype, memory_format=layout)
         return fixed[x.dtype]
 
     def forward(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
@@ -156,7 +179,7 @@ def force_weight_norm(network: nn.Module) -> None:
     if not layers:
         return
     rows = [local_part(layer.weight) for layer in layers]
-    magnitudes = [_norms(weight, _row_dims(weight)) for weight in rows]
+    magnitudes = [_norms(weight) for weight in rows]
     torch._foreach_div_(magnitudes, [layer.root_fan_in for layer in layers])
     torch._foreach_add_(magnitudes, EPSILON)
     torch._foreach_div_(rows, magnitudes)
