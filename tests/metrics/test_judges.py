@@ -166,6 +166,17 @@ def test_the_judge_of_clips_tells_motion_from_appearance(dinov2):
     assert change[:, judge.parts["appearance"]].max() < 0.05 < change[:, judge.parts["motion"]].max()
 
 
+def test_clips_have_the_pretrained_judge_from_9_px_on(dinov2, offline):
+    judge = judge_for(spec_of((3, 32, 12, 12)), FeatureChoice(weights=dinov2[1]))
+    assert (judge.name, judge.record["size"]) == ("dinov2-video", 28)
+    clips = pixels(2, 3, 32, 12, 12)
+    earlier = FeatureChoice("dinov2-clip", 28, dinov2[1], precision=judge.precision).extractor(judge.spec)
+    assert torch.equal(judge(clips)[:, : judge.parts["long range"].start], earlier(clips))
+    assert judge_for(spec_of((3, 4, 8, 8)), FeatureChoice()).weakness is None
+    with pytest.warns(PosthocWarning, match="'random-video' features stood in"):
+        judge_for(spec_of((3, 4, 9, 9)), FeatureChoice())
+
+
 @pytest.mark.filterwarnings("error")
 def test_tiny_pictures_and_named_features_need_no_download(offline):
     tiny, named = (

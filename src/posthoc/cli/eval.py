@@ -10,8 +10,8 @@ from posthoc.cli.terminal import say, say_json, say_table
 from posthoc.errors import PosthocError
 
 _FEATURES = (
-    "auto, pixels, random-conv, random-clip, dinov2, dinov2-small, dinov2-clip, resnet18, inception, "
-    "or FILE.py:NAME"
+    "auto, pixels, random-conv, random-clip, random-video, dinov2, dinov2-small, dinov2-clip, dinov2-video, "
+    "resnet18, inception, or FILE.py:NAME"
 )
 
 

@@ -11,12 +11,15 @@ from posthoc.devices import Precision
 from posthoc.errors import PosthocError, suggestion
 from posthoc.metrics.extractor import Extractor, Pixels, Settings
 from posthoc.metrics.own_features import OwnCode, OwnFeatures
-from posthoc.metrics.pretrained import Dinov2, Dinov2Clip, Dinov2Small, Inception, ResNet18
-from posthoc.metrics.random_features import RandomClip, RandomConv
+from posthoc.metrics.pretrained import Dinov2, Dinov2Clip, Dinov2Small, Dinov2Video, Inception, ResNet18
+from posthoc.metrics.random_features import RandomClip, RandomConv, RandomVideo
 
 EXTRACTORS: dict[str, type[Extractor]] = {
     kind.name: kind
-    for kind in (Pixels, RandomConv, RandomClip, Dinov2, Dinov2Small, Dinov2Clip, ResNet18, Inception)
+    for kind in (
+        *(Pixels, RandomConv, RandomClip, RandomVideo),
+        *(Dinov2, Dinov2Small, Dinov2Clip, Dinov2Video, ResNet18, Inception),
+    )
 }
 
 

@@ -11,11 +11,15 @@ from posthoc.devices import Precision
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.extractor import Extractor
 from posthoc.metrics.features import FeatureChoice
-from posthoc.metrics.pretrained import PATCH, Dinov2Clip, Dinov2Small, ResNet18
+from posthoc.metrics.pretrained import PATCH, Dinov2Clip, Dinov2Small, Dinov2Video, ResNet18
+from posthoc.metrics.random_features import RandomVideo
 
 TINY_EDGE = 16
 """Pictures up to this size hold too little for a pretrained network to see."""
+TINY_CLIP_EDGE = 8
+"""Likewise for clips. Above it DINOv2 sees grain that the untrained networks miss."""
 _PIXELS_A_PATCH = 8
+_TINY_PATCHES = 2
 _FEWEST_PATCHES, _MOST_PATCHES, _MOST_PATCHES_ON_CPU = 4, 16, 8
 _RESNET_STRIDE = 16
 
@@ -25,15 +29,19 @@ def judge_for(spec: DataSpec, choice: FeatureChoice) -> Extractor:
 
     Where its weights cannot be had, built-in features stand in, and their `weakness` says so.
     """
-    if choice.name != "auto" or spec.kind != "pixels" or (_is_tiny(spec) and not choice.weights):
+    if choice.name != "auto" or spec.kind != "pixels":
         return choice.extractor(spec)
-    name = Dinov2Clip.name if spec.frames else Dinov2Small.name
+    moves = (spec.frames or 0) > 1
+    built_in = replace(choice, name=RandomVideo.name) if moves else choice
+    if max(spec.height, spec.width) <= (TINY_CLIP_EDGE if moves else TINY_EDGE) and not choice.weights:
+        return built_in.extractor(spec)
+    name = Dinov2Video.name if moves else Dinov2Clip.name if spec.frames else Dinov2Small.name
     try:
         return distributed.together(lambda: _fitted(spec, choice, name, PATCH))
     except PosthocError as error:
         if choice.weights:
             raise
-        weak = choice.extractor(spec)
+        weak = built_in.extractor(spec)
         weak.weakness = (
             f"The judge is weak: '{name}' could not be loaded, so '{weak.name}' features stood in. They miss "
             "grain and ragged edges that the eye sees, so look at the samples, and sweep again when online."
@@ -62,6 +70,8 @@ def _fitted(spec: DataSpec, choice: FeatureChoice, name: str, stride: int) -> Ex
     on_cpu = torch.device(choice.device).type == "cpu"
     patches = max(_FEWEST_PATCHES, round(max(spec.height, spec.width) / _PIXELS_A_PATCH))
     patches = min(patches, _MOST_PATCHES_ON_CPU if on_cpu else _MOST_PATCHES)
+    if name == Dinov2Video.name and _is_tiny(spec):
+        patches = _TINY_PATCHES
     # A size that was meant for pixels may not be whole patches.
     size = stride * (max(1, round(choice.size / stride)) if choice.size else patches)
     precision = choice.precision

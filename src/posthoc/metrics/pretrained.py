@@ -14,6 +14,7 @@ from posthoc.data.types import DataSpec
 from posthoc.devices import DTYPES
 from posthoc.errors import PosthocError, require
 from posthoc.metrics.extractor import Extractor, Settings, at_moments, mean_by_clip, with_channels
+from posthoc.metrics.long_range import LongRange
 from posthoc.metrics.networks import POSITION_OFFSET, Dinov2Network, ResNet18Network
 from posthoc.metrics.precision import computing_in
 from posthoc.metrics.random_features import RandomClip
@@ -122,6 +123,31 @@ class Dinov2Clip(Dinov2Small):
             return appearance
         with computing_in("fp32", self.device):
             return torch.cat([appearance, self.MOTION_GAIN * self._changes.motion(samples)], 1)
+
+
+class Dinov2Video(Dinov2Clip):
+    """`dinov2-clip`, and how the clip develops from its first frame to its last."""
+
+    name = "dinov2-video"
+    LONG_RANGE_GAIN = 4.0
+    """A loop then scores about as badly as shuffled frames, and grain still shows."""
+
+    def __init__(self, spec: DataSpec, settings: Settings) -> None:
+        if spec.frames == 1:
+            raise PosthocError(f"'{self.name}' features need clips of 2 frames or more.")
+        super().__init__(spec, settings)
+        self._long_range = LongRange(spec, self.device)
+        motion, last = -256 - self._long_range.width, -self._long_range.width
+        self.parts = {
+            "appearance": slice(0, motion),
+            "motion": slice(motion, last),
+            "long range": slice(last, None),
+        }
+
+    def extract(self, samples: Tensor) -> Tensor:
+        short_range = super().extract(samples)
+        with computing_in("fp32", self.device):
+            return torch.cat([short_range, self.LONG_RANGE_GAIN * self._long_range(samples)], 1)
 
 
 class ResNet18(_Pretrained):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
 from posthoc.metrics.extractor import Extractor, Settings, area_resize, at_moments, fit_within, mean_by_clip
+from posthoc.metrics.long_range import LongRange
 from posthoc.seeding import Noise
 
 
@@ -75,7 +75,6 @@ class RandomClip(_Seeded):
     name = "random-clip"
     takes = ("clips",)
     batch = 32
-    parts = MappingProxyType({"appearance": slice(0, 256), "motion": slice(256, 512)})
     LARGEST_EDGE = 64
     MOMENTS = 6
 
@@ -83,6 +82,7 @@ class RandomClip(_Seeded):
         super().__init__(spec, settings)
         if (spec.frames or 0) < 2:
             raise PosthocError(f"'{self.name}' features need clips of 2 frames or more.")
+        self.parts = {"appearance": slice(0, 256), "motion": slice(256, 512)}
         self._changes = 1 if spec.frames == 2 else 2
         self._appearance, self._motion = (
             _Network(part, spec.channels * depth, (16, 32, 64, 64), 20, self.device)
@@ -98,3 +98,19 @@ class RandomClip(_Seeded):
     def extract(self, samples: Tensor) -> Tensor:
         appearance = self._appearance(self._scaled(at_moments(samples, self.MOMENTS)))
         return torch.cat([mean_by_clip(appearance, len(samples)), self.motion(samples)], 1)
+
+
+class RandomVideo(RandomClip):
+    """`random-clip`, and how the clip develops from its first frame to its last."""
+
+    name = "random-video"
+    LONG_RANGE_GAIN = 0.5
+    """Gives that part a spread like that of motion."""
+
+    def __init__(self, spec: DataSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self._long_range = LongRange(spec, self.device)
+        self.parts = {**self.parts, "long range": slice(512, None)}
+
+    def extract(self, samples: Tensor) -> Tensor:
+        return torch.cat([super().extract(samples), self.LONG_RANGE_GAIN * self._long_range(samples)], 1)
