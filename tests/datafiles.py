@@ -75,13 +75,15 @@ def levels(batch):
     return batch["image"].flatten(1)[:, 0].tolist()
 
 
-def write_video(path, frames, codec="libx264", rotation=0, container_options=None, tags=(), **options):
+def write_video(
+    path, frames, codec="libx264", rotation=0, container_options=None, tags=(), rate=10, **options
+):
     """`frames` is uint8 (T, H, W, 3)."""
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=container_options) as container:
-        stream = container.add_stream(codec, rate=10, options=options)
+        stream = container.add_stream(codec, rate=rate, options=options)
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
         for name, value in dict(tags).items():
             setattr(stream.codec_context, name, value)

@@ -1,7 +1,10 @@
 """A video model through the commands: previews, the sweep and its report, sampling and scoring."""
 
+import base64
+import io
 import json
 import re
+import shutil
 
 import av
 import numpy as np
@@ -21,8 +24,9 @@ from posthoc.tasks.gan import VideoGan
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("video")
     sweep = ["sweep.enabled=true", "sweep.budget=256", "sweep.final_images=16", "sweep.stds=[0.05,0.1]"]
+    shown = ["sweep.features=random-video", "preview.every=48"]
     with pytest.raises(SystemExit, match="0"):
-        main(["train", *video_gan(folder), *sweep, "preview.every=48", "--out", str(folder / "run")])
+        main(["train", *video_gan(folder), *sweep, *shown, "--out", str(folder / "run")])
     return folder / "run"
 
 
@@ -36,7 +40,7 @@ def decoded(path):
 def test_previews_and_the_report_play(run):
     assert Image.open(next((run / "previews").glob("*.gif"))).n_frames == 16
     assert "data:image/gif" in (run / "report.html").read_text()
-    assert "random-clip" in (run / "sweep.json").read_text()
+    assert "random-video" in (run / "sweep.json").read_text()
     assert "over lags 1 to 11" in (run / "report.html").read_text()
     assert "FVD" not in re.sub(r"base64,[\w+/=]+", "", (run / "report.html").read_text())
 
@@ -62,6 +66,21 @@ def test_sample_writes_each_clip_and_a_grid(cli, run, tmp_path):
         assert own < other / 2
     cli("sample", run, "--seeds", 0, "--format", "gif", "--out", tmp_path).ok()
     assert Image.open(tmp_path / "000000.gif").n_frames == 4
+
+
+def test_the_videos_frame_rate_reaches_previews_the_report_and_samples(cli, run, tmp_path):
+    shown = re.search(r"data:image/gif;base64,([\w+/=]+)", (run / "report.html").read_text())[1]
+    for gif in (next((run / "previews").glob("*.gif")), io.BytesIO(base64.b64decode(shown))):
+        assert Image.open(gif).info["duration"] == 100
+    config = json.loads(
+        (best := shutil.copytree(run / "best", tmp_path / "model") / "config.json").read_text()
+    )
+    assert config["data"].pop("fps") == 10
+    for stored, rate in (({"fps": 10}, 10), ({}, 25), ({"fps": 60}, 60)):
+        best.write_text(json.dumps(config | {"data": config["data"] | stored}))
+        cli("sample", best.parent, "--seeds", 0, "--out", tmp_path).ok()
+        assert decoded(tmp_path / "000000.mp4")[1] == rate
+    assert "play at 50" in cli("sample", best.parent, "--seeds", 0, "--grid", tmp_path / "a.gif").ok().err
 
 
 def test_options_that_do_not_fit_are_refused(cli, run, runs, tmp_path):

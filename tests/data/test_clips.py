@@ -120,3 +120,37 @@ def test_longvideogan_frame_zips(tmp_path):
     ]
     larger = opened(tmp_path, frames=3, resolution="8x16").fingerprint()
     assert larger == opened(tmp_path / "0008x0016", frames=3).fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [
+        ("a.mp4", "libx264", Fraction(30000, 1001)),
+        ("a.mkv", "libx264", Fraction(24000, 1001)),
+        ("a.avi", "mpeg4", 12),
+        ("a.mpg", "mpeg2video", 50),
+    ],
+)
+def test_the_frame_rate_is_the_files_own_over_the_spacing(tmp_path, name, codec, rate):
+    write_video(tmp_path / name, ramp(9), codec, rate=rate)
+    assert opened(tmp_path).spec.fps == pytest.approx(rate, rel=1e-5)
+    for spacing in (2, [1, 3]):
+        assert opened(tmp_path, frame_spacing=spacing).spec.fps == pytest.approx(rate / 2, rel=1e-5)
+
+
+def test_mixed_rates_give_their_median_and_no_rate_is_in_a_fingerprint(tmp_path):
+    for name, rate in {"a/0": 60, "a/1": 24, "b/0": 30}.items():
+        write_video(tmp_path / f"{name}.mp4", ramp(4), rate=rate)
+    sets = {name: {"path": tmp_path / name} for name in "ab"}
+    with pytest.warns(PosthocWarning, match="24 to 60 frames a second.*median, 30"):
+        mixed = opened(None, sets=sets)
+    stated = opened(None, sets=sets, fps=12)
+    assert (mixed.spec.fps, stated.spec.fps) == (30, 12) and mixed.fingerprint() == stated.fingerprint()
+
+
+def test_folders_of_frames_have_a_rate_only_if_it_is_given(tmp_path):
+    write(tmp_path, {f"walk/{t}.png": t for t in range(4)})
+    assert "fps" not in opened(tmp_path, frames=2).spec.model_dump()
+    assert opened(tmp_path, frames=2, frame_spacing=3, fps=60).spec.fps == 20
+    with pytest.raises(PosthocError, match="fps is for clips"):
+        opened(tmp_path, fps=60)

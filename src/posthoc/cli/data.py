@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +26,12 @@ def command() -> None:
     """
 
 
-def _takes_data(function: Callable[..., None]) -> Callable[..., None]:
+def _takes_data(function: Callable[..., None], sizes: bool = False) -> Callable[..., None]:
+    size = "The size to crop and resize to." + " Clips take it twice, for both stages." * sizes
     for parameter in (
         click.option("--workers", type=click.IntRange(0, 256), help="Threads that decode. [default: cores]"),
         click.option("--channels", type=int, help="1, 3 or 4. [default: 1 if all is grey, else 3]"),
-        click.option("--resolution", metavar="N|HxW|native", help="The size to crop and resize to."),
+        click.option("--resolution", metavar="N|HxW|native", multiple=sizes, help=size),
         click.argument("overrides", nargs=-1, metavar="[data.KEY=VALUE]..."),
         click.argument("path"),
     ):
@@ -105,16 +107,24 @@ def check(sheet: Path | None, strict: bool, as_json: bool, **source: Any) -> Non
 
 
 @command.command()
-@_takes_data
-@click.option(
-    "--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="The zip to write."
-)
+@partial(_takes_data, sizes=True)
+@click.option("--frames", type=int, help="Read clips, which must have at least this many frames.")
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A .zip, or for clips a folder.")
 @_skip_bad
-def pack(out: Path, **source: Any) -> None:
-    """Crop, resize and write a zip in EDM2's layout."""
+def pack(out: Path, resolution: Sequence[str], **source: Any) -> None:
+    """Crop and resize images into a zip in EDM2's layout, or videos into a folder in LongVideoGAN's."""
     from posthoc.data.pack import pack_path
+    from posthoc.data.pack_clips import pack_clips
 
-    dataset = pack_path(_config(**source, memory=0), out)
+    sizes = [_config(**source, resolution=size, memory=0) for size in [*resolution] or [None]]
+    if out.suffix.lower() != ".zip":
+        count, folders = pack_clips(sizes, out)
+        for folder in folders:
+            say(f"{folder}: {count:,} clips")
+        return
+    if len(sizes) > 1:
+        raise PosthocError("a zip holds images of one size. Clips of several sizes go to a folder as --out.")
+    dataset = pack_path(sizes[0], out)
     say(f"{out}: {len(dataset):,} images of {dataset.spec.height}x{dataset.spec.width}")
 
 

@@ -9,7 +9,7 @@ import click
 
 from posthoc.cli.options import model_options, open_chosen_model, parse_seeds
 from posthoc.cli.terminal import say
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.units import parse_count
 
 if TYPE_CHECKING:
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
     from posthoc.data.types import Batch
     from posthoc.tasks.model import Model
-
-_FPS = 25
 
 
 @click.command("sample")
@@ -59,7 +57,7 @@ _FPS = 25
 @click.option("--base", metavar="MODEL", help="The model that a style adapter goes on.")
 @click.option("--force-base", is_flag=True, help="Use a base that the adapter was not trained on.")
 @click.option("--frames", metavar="N", help="The length of clips. By default, that in training.")
-@click.option("--fps", type=float, help=f"Their frame rate. Default: {_FPS}.")
+@click.option("--fps", type=float, help="Their frame rate. Default: the training data's, or else 25.")
 @click.option(
     "--format", "kind", type=click.Choice(["mp4", "gif"]), help="Of the clips in --out. Default: mp4."
 )
@@ -105,18 +103,25 @@ def command(
     if not model.task.spec.frames and (length, None if job.is_film else fps, kind) != (None, None, None):
         raise PosthocError(f"--frames, --fps and --format are for video models, and {name} makes images.")
     job.check_outputs((kind or "mp4") if model.task.spec.frames else "png", [image, mask, prompts])
+    if fps is None:
+        fps = _own_rate(model, gif=kind == "gif" or bool(grid and grid.suffix.lower() == ".gif"))
     if model.task.spec.frames:
-        job.write_clips(
-            model.usual_frames(condition) if length is None else length,
-            _FPS if fps is None else fps,
-            kind or "mp4",
-        )
+        job.write_clips(model.usual_frames(condition) if length is None else length, fps, kind or "mp4")
     else:
-        job.write_images(_FPS if fps is None else fps)
+        job.write_images(fps)
     if out:
         say(f"Wrote {len(numbers):,} samples to {out}")
     if grid:
         say(f"Wrote {grid}")
+
+
+def _own_rate(model: "Model", gif: bool) -> float:
+    from posthoc.media.video import FASTEST_GIF
+
+    if gif and model.fps > FASTEST_GIF:
+        warn(f"a GIF cannot keep this model's {model.fps:.4g} frames a second. These play at {FASTEST_GIF}.")
+        return FASTEST_GIF
+    return model.fps
 
 
 @dataclass

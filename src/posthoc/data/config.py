@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from posthoc.data.types import FrameRate
 from posthoc.schema import Bytes, Extended, Name, Section
 from posthoc.storage.text import decode_text
 
@@ -202,7 +203,7 @@ class SourceConfig(Section):
 class _SetOptions(Extended):
     """What may differ between the sets of one run."""
 
-    added: ClassVar[tuple[str, ...]] = ("source", "objects", "references")
+    added: ClassVar[tuple[str, ...]] = ("source", "objects", "references", "fps")
 
     path: DataPath | None = None
     target: str | None = None
@@ -224,6 +225,8 @@ class _SetOptions(Extended):
     background: Color = (255, 255, 255)
     transforms: tuple[Transform, ...] = ()
     frame_spacing: Annotated[tuple[int, int], BeforeValidator(_parse_spacing)] = (1, 1)
+    fps: FrameRate | None = None
+    """Of the files, in place of what they state. Spacing slows it."""
     skip_bad: bool = False
     source: SourceConfig | None = None
     objects: Literal["views", "maps", False] | None = None

@@ -12,3 +12,4 @@ MAX_ARRAY_BYTES = 2**34
 """For IDX and .npz files, which are unpacked into memory; .npy files are mapped and have no limit."""
 MAX_INFLATION = 1000
 """How many times its size a .tar.gz may unpack to, once that is over 1 GiB."""
+SLOWEST_FPS, FASTEST_FPS = 0.01, 1000

@@ -39,7 +39,7 @@ def _members(dataset: Dataset, indices: range) -> tuple[dict[str, bytes], list[A
     return members, batch["label"].tolist() if "label" in batch else []
 
 
-def _add(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
+def add_member(archive: zipfile.ZipFile, name: str, content: bytes) -> None:
     # A ZipInfo's date is fixed, so the same images give the same archive.
     member = zipfile.ZipInfo(name)
     member.external_attr = 0o644 << 16
@@ -77,10 +77,10 @@ def pack(dataset: Dataset, out: str | os.PathLike[str], workers: int | None = No
             "a pack holds one picture an item, so the sources would be lost. Shrink while training, or "
             "zip each of the two folders as it is: data.path and data.source.path both read zips."
         )
-    if spec.kind != "pixels" or spec.frames:
-        raise PosthocError(
-            f"only images can be packed, and this data holds {'clips' if spec.frames else spec.kind}."
-        )
+    if spec.kind != "pixels":
+        raise PosthocError(f"only images and clips can be packed, and this data holds {spec.kind}.")
+    if spec.frames:
+        raise PosthocError("clips are packed into a folder of zips. Give `posthoc data pack` one as --out.")
     if spec.height != spec.width or spec.height.bit_count() != 1:
         warn(f"EDM2's own code needs a square power of two, and these are {spec.height}x{spec.width}.")
     parts = chunks(len(dataset), _CHUNK)
@@ -96,9 +96,9 @@ def pack(dataset: Dataset, out: str | os.PathLike[str], workers: int | None = No
             bar.advance(len(part))
             labels += part_labels
             for name, content in members.items():
-                _add(archive, name, content)
+                add_member(archive, name, content)
         document = {
             "labels": [[f"{_stem(index)}.png", label] for index, label in enumerate(labels)] or None,
             "posthoc": {"format": PACK_FORMAT, "version": PACK_VERSION, "classes": spec.classes},
         }
-        _add(archive, "dataset.json", json.dumps(document).encode())
+        add_member(archive, "dataset.json", json.dumps(document).encode())

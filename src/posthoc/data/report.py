@@ -16,6 +16,7 @@ from posthoc.data.files.decoding import Trait
 from posthoc.data.sets.inventory import Inventory, choose_shape
 from posthoc.data.sets.pairing import take_stock
 from posthoc.data.sets.pairs import with_shrunk_sources
+from posthoc.data.sets.rates import clip_rates, frame_rate
 from posthoc.data.types import Dataset, DataSpec, Problem
 from posthoc.media.images import format_of, image_grid, shown_like, to_pil
 from posthoc.seeding import Noise
@@ -63,9 +64,11 @@ def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
         return report, None
     shape, note = choose_shape([inventory], config)
     report["conversions"] = _conversions(inventory, shape)
-    report["notes"] = [*notes, *([note] if note else [])]
+    fps, on_rates = frame_rate(clip_rates(inventory))
+    report["notes"] = [*notes, *([note] if note else []), *on_rates]
     dataset = with_shrunk_sources(inventory.dataset(shape, inventory.classes, memory=0), inventory.options)
     report["output"] = dataset.spec.model_dump(include={"channels", "height", "width", "frames"})
+    report["output"] |= {"fps": round(fps, 3)} if fps else {}
     if source := dataset.spec.source:
         report["source"] = dict(zip(("channels", "height", "width"), source, strict=True))
     return report, _samples(dataset)

@@ -16,6 +16,7 @@ from posthoc.data.sets.custom import open_target
 from posthoc.data.sets.inventory import Inventory, choose_shape
 from posthoc.data.sets.pairing import take_stock
 from posthoc.data.sets.pairs import with_shrunk_sources
+from posthoc.data.sets.rates import clip_rates, frame_rate
 from posthoc.data.sets.views import Forgiving, Subset, join
 from posthoc.data.types import Dataset, DataSpec, Problem
 from posthoc.errors import PosthocError, warn
@@ -92,7 +93,7 @@ def open_data(
     def worded(message: str) -> str:
         if adjustable or not _ADVISES_A_KEY.search(message):
             return message
-        return f"{message} Here, give such keys to `posthoc data pack`, and name the zip that it writes."
+        return f"{message} Here, give such keys to `posthoc data pack`, and name what it writes."
 
     try:
         reading = _read_as_stored(config, build, stored)
@@ -137,11 +138,12 @@ def _read_as_stored(config: DataConfig, build: Build | None, stored: Mapping[str
 
 def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None) -> _Reading:
     inventories = {name: take_stock(own, config) for name, own in sets.items() if not own.target}
-    warnings = [warning for own in inventories.values() for warning in _settle_problems(own)]
+    warnings = [warning for own in inventories.values() for warning in settle_problems(own)]
     datasets = _datasets(inventories, config, warnings)
     for name in [name for name in sets if name not in inventories]:
         datasets[name] = open_target(sets[name], config, build, next(iter(datasets.values()), None))
     datasets = {name: with_shrunk_sources(dataset, sets[name]) for name, dataset in datasets.items()}
+    warnings += _share_frame_rate(datasets, sets, inventories)
     _check_alike(datasets)
     forgiving = {name for name in inventories if sets[name].skip_bad}
     train, held_out = _hold_out({name: datasets[name] for name in sets}, config.holdout, forgiving)
@@ -171,7 +173,7 @@ def _list(problems: Sequence[Problem], most: int) -> str:
     return "".join(lines) + (f"\n  ... and {len(problems) - most:,} more" if len(problems) > most else "")
 
 
-def _settle_problems(inventory: Inventory) -> list[str]:
+def settle_problems(inventory: Inventory) -> list[str]:
     """Refuse unusable files, all in one message, unless they may be skipped. Returns the warnings."""
     origin = inventory.listing.origin
     unusable = [problem for problem in inventory.problems if not problem.usable]
@@ -204,6 +206,23 @@ def _datasets(
         name: own.dataset(shape, classes if own.classes else (), config.memory * len(own.usable) // items)
         for name, own in inventories.items()
     }
+
+
+def _share_frame_rate(
+    datasets: dict[str, Dataset], sets: dict[str, SetConfig], inventories: dict[str, Inventory]
+) -> list[str]:
+    """Give every set's spec the one rate of them all. It is in no fingerprint. Returns the warnings."""
+    rates = [rate for inventory in inventories.values() for rate in clip_rates(inventory)]
+    for name, dataset in datasets.items():
+        if sets[name].fps and not dataset.spec.frames:
+            raise PosthocError("data.fps is for clips. To read folders of frames as clips, set data.frames.")
+        if name not in inventories and (own := sets[name].fps or dataset.spec.fps):
+            rates += [own] * len(dataset)
+    fps, warnings = frame_rate(rates)
+    for dataset in datasets.values():
+        if dataset.spec.fps != fps:
+            dataset.spec = dataset.spec.replace(fps=fps)
+    return warnings
 
 
 def _check_alike(datasets: dict[str, Dataset]) -> None:

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 
+from posthoc.data.limits import FASTEST_FPS, SLOWEST_FPS
 from posthoc.schema import Extended, Section
 from posthoc.seeding import Noise
 
@@ -23,6 +25,7 @@ Batch = dict[str, Any]
 """
 
 
+FrameRate = Annotated[float, Field(ge=SLOWEST_FPS, le=FASTEST_FPS)]
 Loading = Literal["inline", "threads", "processes"]
 """Where batches are made: on the spot (mere indexing), ahead in threads, or, for code that uses the
 global random generators, never in a thread."""
@@ -48,7 +51,7 @@ class ObjectSpec(Section):
 class DataSpec(Extended):
     """The shape of the data: all that a network needs to know. It is stored with a model."""
 
-    added: ClassVar[tuple[str, ...]] = ("source", "objects")
+    added: ClassVar[tuple[str, ...]] = ("source", "objects", "fps")
 
     channels: int
     height: int
@@ -62,6 +65,8 @@ class DataSpec(Extended):
     source: tuple[int, int, int] | None = None
     """The channels, height and width of each item's `source`, if it has one."""
     objects: ObjectSpec | None = None
+    fps: FrameRate | None = None
+    """The frames a second at which clips move as their videos did, where that is known."""
 
     @property
     def label_width(self) -> int:

@@ -19,7 +19,9 @@ from posthoc.media.images import MARK, ValueRange, check_layout, first_samples, 
 from posthoc.storage.atomic import staged, write_errors
 
 PREVIEW_FPS = 8
-"""For the short clips of previews and reports."""
+"""For the short clips of previews and reports, if the data has no rate of its own."""
+FASTEST_GIF = 50
+"""Browsers slow down a GIF that asks for more frames a second."""
 WriteFrame = Callable[[np.ndarray], None]
 
 
@@ -72,6 +74,11 @@ def save_video_grid(
         on_writer(stack.close)
 
 
+def preview_rate(fps: float | None) -> float:
+    """For a GIF of clips whose own rate is `fps`."""
+    return min(fps or PREVIEW_FPS, FASTEST_GIF)
+
+
 def _writer_for(path: Path, fps: float) -> Callable[[Path], Any]:
     if not 0.01 <= fps <= 1000:
         raise PosthocError(f"the frame rate is {fps}, but it should be between 0.01 and 1000.")
@@ -79,8 +86,10 @@ def _writer_for(path: Path, fps: float) -> Callable[[Path], Any]:
         return partial(_mp4_writer, require("av", "video", "Writing MP4"), fps)
     if path.suffix.lower() != ".gif":
         raise PosthocError(f"cannot tell a video format from {path}. End it in .mp4 or .gif.")
-    if fps > 50:
-        raise PosthocError(f"browsers play a GIF at up to 50 frames a second, not {fps}. Write an .mp4.")
+    if fps > FASTEST_GIF:
+        raise PosthocError(
+            f"browsers play a GIF at up to {FASTEST_GIF} frames a second, not {fps}. Write an .mp4."
+        )
     return partial(_gif_writer, fps)
 
 

@@ -24,11 +24,12 @@ _STARTS_APART = 8
 
 def colours_of_model(model: Model, scorer: Scorer, count: int, real_count: int) -> dict[str, Any] | None:
     """On the seeds from 0. None where there is no time to compare. Every rank calls this."""
-    if (trained := model.task.spec.frames or 0) < 2:
+    if not model.task.spec.frames or (trained := model.usual_frames(scorer.condition([0]))) < 2:
         return None
     videos = _videos(scorer.real)
     frames = _length(trained, videos)
-    if frames > trained and not _streams(model, scorer, frames):
+    # A source is a training clip, and says nothing of later frames.
+    if frames > trained and (model.task.source_shape or not _streams(model, scorer, frames)):
         frames = trained
     generated = scorer.colours(model, range(min(count, PUBLISHED_CLIPS)), frames)
     real = _of_videos(videos, frames, real_count, "real clips")

@@ -9,10 +9,11 @@ from posthoc import distributed, progress
 from posthoc.config.scoring import find_features
 from posthoc.config.targets import Importer
 from posthoc.data.config import DataConfig
+from posthoc.data.sets.rates import differ
 from posthoc.data.sets.views import for_scoring
 from posthoc.data.sources import Data, open_data
 from posthoc.data.types import Dataset, DataSpec
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.metrics import evaluation
 from posthoc.metrics.condition import condition_key
 from posthoc.metrics.features import FeatureChoice, spec_of
@@ -83,11 +84,13 @@ def evaluate(
             stored = open_images(os.fspath(model), resolution or "native", frames, labels=True)
             judge, samples, real = _of_images(stored, source, choice, count, ref_count, batch)
             classes = stored.spec.classes
+            _check_rates(stored.spec.fps, real)
             colours = colours_of_files(stored, real, count or PUBLISHED_CLIPS, real_clips)
         elif resolution or frames:
             raise PosthocError("--resolution and --frames are for images; a model has its own.")
         else:
             scorer, judge = scorer_against(model, source, choice, ref_count, batch, sources)
+            _check_rates(model.task.spec.fps, scorer.real)
             seeds, classes = range(count or MODEL_IMAGES), ()
             samples = scorer.samples(scorer.features(model, seeds, judge), seeds, judge)
             colours = colours_of_model(model, scorer, len(seeds), real_clips)
@@ -95,6 +98,14 @@ def evaluate(
     if save_stats:
         distributed.on_rank0(lambda: save_statistics(judge.reference, Path(save_stats)))
     return scores | {"colour_similarity": colours}
+
+
+def _check_rates(fps: float | None, real: Dataset | None) -> None:
+    if fps and real and real.spec.fps and differ(fps, real.spec.fps):
+        warn(
+            f"the samples run at {fps:.4g} frames a second and the real clips at {real.spec.fps:.4g}, but "
+            "motion is compared frame by frame. `posthoc data pack` with data.frame_spacing thins videos."
+        )
 
 
 def _at_least_two(text: int | str | None, flag: str) -> int | None:

@@ -30,6 +30,7 @@ class Gallery:
     """Rows of pictures, by their section's title and their own caption."""
     captions: list[str] = field(default_factory=list)
     """The class or prompt of each place in a row."""
+    fps: float | None = None
 
 
 def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
@@ -49,6 +50,7 @@ def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
         items = (
             f"{len(data.reference):,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}"
         )
+        items += f" at {spec.fps:.4g} frames a second" if spec.fps else ""
         facts["Data"] = f"{name}: {items}{classes}" if name else f"{items}{classes}"
     facts["Trained for"] = f"{format_count(run.snapshots.times[-1])} samples"
     rows = [row for row in run.folder.read_metrics() if row.get("samples_per_second")]
@@ -88,7 +90,7 @@ def gallery_of(trials: Trials, space: Space, verdict: Verdict) -> Gallery:
         sections[first] = {"real images": real, **sections[first]}
         if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
             sections[first] = {"sources": shown_like(sources, real), **sections[first]}
-    return Gallery(sections, asked)
+    return Gallery(sections, asked, trials.run.template.task.spec.fps)
 
 
 def _with_calls(role: str, candidate: Candidate) -> str:

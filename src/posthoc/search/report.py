@@ -14,7 +14,7 @@ from torch import Tensor
 from posthoc import media
 from posthoc.errors import printable
 from posthoc.media.images import to_pil
-from posthoc.media.video import PREVIEW_FPS
+from posthoc.media.video import preview_rate
 from posthoc.search.gallery import Gallery
 from posthoc.search.glossary import glossary_of
 from posthoc.search.plots import draw_plots
@@ -27,7 +27,7 @@ def _data_url(kind: str, content: bytes) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def _picture(sample: Tensor) -> str:
+def _picture(sample: Tensor, fps: float | None) -> str:
     """An image (C, H, W), or a clip (C, T, H, W) that plays."""
     if (shrink := -(-max(sample.shape[-2:]) // _LARGEST_EDGE)) > 1:
         smaller = F.avg_pool2d(sample.flatten(0, -3).float(), shrink, ceil_mode=True)
@@ -36,7 +36,7 @@ def _picture(sample: Tensor) -> str:
         to_pil(sample).save(file := io.BytesIO(), "png")
         return _data_url("png", file.getvalue())
     with tempfile.TemporaryDirectory() as folder:
-        media.save_video_grid(sample[None], path := Path(folder) / "clip.gif", PREVIEW_FPS, padding=0)
+        media.save_video_grid(sample[None], path := Path(folder) / "clip.gif", preview_rate(fps), padding=0)
         return _data_url("gif", path.read_bytes())
 
 
@@ -66,7 +66,9 @@ def render_report(
         rounds=[(rows[0]["samples"], round_table(record, rows)) for rows in record["rounds"]],
         plots=[(plot, _data_url("svg+xml", plot.svg)) for plot in draw_plots(record, metrics)],
         sections={
-            title: {caption: [*map(_picture, samples)] for caption, samples in rows.items()}
+            title: {
+                caption: [_picture(one, gallery.fps) for one in samples] for caption, samples in rows.items()
+            }
             for title, rows in gallery.sections.items()
             if rows
         },

@@ -33,6 +33,7 @@ MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
 _UNCHAINED_VERSION = 2
 _PARTS = tuple(f"{part}/{file}" for part in ("guide", "then") for file in ("config.json", "*.safetensors"))
 _THEN = "then."
+_USUAL_FPS = 25
 Label = int | str
 """A class's number or name. Text is a name if a class has that name, and else a number."""
 
@@ -69,6 +70,11 @@ class Model:
     @property
     def last(self) -> "Model":
         return self.then.last if self.then else self
+
+    @property
+    def fps(self) -> float:
+        """The frames a second of the clips that it was trained on, or 25 where that is not known."""
+        return self.task.spec.fps or (self.then.fps if self.then else _USUAL_FPS)
 
     def followed_by(self, stage: "Model") -> "Model":
         """A chain that hands this model's samples on to `stage`, such as an enlarger."""

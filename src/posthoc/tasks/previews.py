@@ -11,7 +11,7 @@ from posthoc import distributed, media
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, warn
 from posthoc.media.images import shown_like
-from posthoc.media.video import PREVIEW_FPS
+from posthoc.media.video import preview_rate
 from posthoc.tasks.model import Model
 from posthoc.training.hooks import Hook, Training
 from posthoc.units import format_count
@@ -51,7 +51,7 @@ class Previews(Hook):
         rows = math.ceil(len(samples) / classes) if 4 <= classes <= 16 else None
         path: Path = trainer.folder.previews / f"{trainer.time:012d}.{'gif' if samples.ndim == 5 else 'png'}"
         if samples.ndim == 5:
-            media.save_video_grid(samples, path, PREVIEW_FPS, rows, padding=1)
+            media.save_video_grid(samples, path, preview_rate(self.task.spec.fps), rows, padding=1)
         else:
             media.save_image_grid(samples, path, rows)
         trainer.journal.picture("preview", path, trainer.time)

@@ -1,6 +1,7 @@
 """Frames from video files, through PyAV."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -18,6 +19,8 @@ from posthoc.errors import PosthocError, require
 # FFmpeg would also follow playlists, which can name any file or address.
 _OPTIONS = {"format_whitelist": "mov,matroska,avi,mpeg,mpegvideo,mpegts,ogg,asf,gif"}
 _DECODED_IN_QUICK_CHECK = 2**24
+_ROUNDED_TIMES = 0.02
+"""How far the rounding of a container's times may move a short clip's mean rate."""
 _HDR_CURVES = (16, 18)  # PQ and HLG, as ITU-T H.273 numbers transfer characteristics
 
 
@@ -74,13 +77,26 @@ def _upright(frame: Any, aspect: Fraction) -> Image.Image:
     return Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
-def describe_video(store: Store, name: str, thorough: bool, square: bool) -> tuple[int, int, int, int, int]:
-    """Hash, upright height and width, frames and traits. Large files are decoded only if `thorough`.
+def _rate(stream: Any, times: Sequence[int | None]) -> float:
+    """The stated frame rate if the frames' times bear it out, and else their mean rate; 0 with neither."""
+    stated = [float(rate) for rate in (stream.guessed_rate, stream.average_rate) if rate]
+    known = [time for time in times if time is not None]
+    if len(known) < len(times) or len(set(known)) < 2:
+        return stated[0] if stated else 0.0
+    mean = float((len(known) - 1) / ((max(known) - min(known)) * stream.time_base))
+    return next((rate for rate in stated if math.isclose(rate, mean, rel_tol=_ROUNDED_TIMES)), mean)
 
-    With `square`, the width is that of square pixels.
+
+def describe_video(
+    store: Store, name: str, thorough: bool, square: bool
+) -> tuple[int, int, int, int, int, float]:
+    """Hash, upright height and width, frames, traits and frame rate.
+
+    Large files are decoded only if `thorough`. With `square`, the width is that of square pixels.
     """
     with _opened(store, name) as (container, stream):
-        count = len(_timestamps(container, stream))
+        times = _timestamps(container, stream)
+        count, rate = len(times), _rate(stream, times)
     with _opened(store, name) as (container, stream):
         frames, aspect = container.decode(stream), _pixel_aspect(stream, square)
         if (first := next(frames, None)) is None:
@@ -96,7 +112,7 @@ def describe_video(store: Store, name: str, thorough: bool, square: bool) -> tup
             count = 1 + sum(1 for _ in frames)
     with store.open(name) as file:
         content = hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[call-overload]
-    return int(content, 16), height, width, count, traits
+    return int(content, 16), height, width, count, traits, rate
 
 
 @lru_cache(maxsize=1024)

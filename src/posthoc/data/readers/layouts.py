@@ -10,7 +10,7 @@ from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, Reason
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.shards import Shards
-from posthoc.data.files.stores import Folder, Store, inside_name, suffix_of
+from posthoc.data.files.stores import Folder, Store, suffix_of
 from posthoc.data.limits import MAX_CAPTION_BYTES
 from posthoc.data.readers.annotations import Annotations, folder_names
 from posthoc.data.readers.entries import (
@@ -24,7 +24,6 @@ from posthoc.data.readers.entries import (
 from posthoc.data.readers.listing import Listing, natural
 from posthoc.data.readers.objects import find_objects, finish_objects, holds_objects
 from posthoc.data.readers.samples import one_for_each_key
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError, suggestion
 
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".wmv"})
@@ -250,32 +249,4 @@ def list_from_table(path: Path, options: SetConfig, clips: bool) -> Listing:
         name for name in store.names if suffix_of(name) in MEDIA_SUFFIXES and name not in said.mentioned
     )
     listing.account.leave_out(map(store.where, others), Reason(f"not named in {path.name}"))
-    return listing
-
-
-def list_frame_zips(store: Store, options: SetConfig) -> Listing:
-    """LongVideoGAN's archives, each with a frame_paths.json of {clip path: [frame names]}."""
-    listing = Listing(str(store.path), [], store, kind="clips", prepared=True, problems=list(store.problems))
-    members, texts = set(store.names), Texts(options)
-    for index in (name for name in store.names if _base(name) == "frame_paths.json"):
-        document, root = texts.json(store, index), index.rpartition("/")[0]
-        if not isinstance(document, dict) or not all(
-            isinstance(frames, list) for frames in document.values()
-        ):
-            raise PosthocError(f"{store.where(index)} should hold {{clip path: [frame names]}}.")
-        for clip, written in document.items():
-            name = f"{root}/{clip}" if root else clip
-            frames = [inside_name(f"{clip or '.'}/{frame}", root) or "" for frame in written]
-            missing = [frame for frame, member in zip(written, frames, strict=True) if member not in members]
-            if missing or not frames:
-                reason = f"lacks its frame {missing[0]}" if missing else "has no frames"
-                listing.problems.append(Problem(store.where(name), reason))
-            else:
-                listing.frames[name] = frames
-    listing.names = sorted(listing.frames)
-    listing.account.used |= texts.paths
-    used = _files_of(listing)
-    others = (name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES and name not in used)
-    listing.account.leave_out(map(store.where, others), Reason("in no whole clip of frame_paths.json"))
-    listing.account.close(store, used)
     return listing

@@ -26,6 +26,8 @@ class Listing:
     kind: Literal["images", "latents", "clips", "tokens", "objects"] = "images"
     frames: dict[str, list[str]] = field(default_factory=dict)
     """The members of each clip that is a folder of frames, or of each object."""
+    rates: dict[str, float] = field(default_factory=dict)
+    """The frame rates that a pack gives for its clips."""
     prepared: bool = False
     """Someone chose this size for training, so it is kept however large it is."""
     labels: np.ndarray | None = None

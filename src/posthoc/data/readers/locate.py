@@ -12,6 +12,7 @@ from posthoc.data.files.shards import TAR_ENDINGS, Shards, Tar
 from posthoc.data.files.stores import Folder, Store, Zip, suffix_of
 from posthoc.data.readers import arrays, layouts, muse
 from posthoc.data.readers.columnar import list_columnar
+from posthoc.data.readers.frame_zips import list_frame_zips
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.subsets import keep_subset
 from posthoc.errors import PosthocError, suggestion, warn
@@ -175,7 +176,7 @@ def _list_chosen(origin: Path, files: list[Path], options: SetConfig, config: Da
     if muse.has_token_members(store):
         return muse.list_token_members(store)
     if any(name.endswith("frame_paths.json") for name in store.names):
-        return layouts.list_frame_zips(store, options)
+        return list_frame_zips(store, options)
     if kind == "zip" and len(parts) > 1:
         raise PosthocError(
             f"{origin} has {len(files):,} zip files. Give one, or in training name each under data.sets."

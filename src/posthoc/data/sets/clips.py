@@ -1,10 +1,11 @@
 """Windows of frames, from video files or folders of frames."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from posthoc.data.files.decoding import Preparation, Trait
@@ -17,6 +18,19 @@ from posthoc.seeding import Noise
 
 _QUICK_TO_DECODE = 2**28
 """Source pixels: about a second of decoding."""
+
+
+def frames_of(listing: Listing, name: str, numbers: range, square: bool) -> Iterator[bytes | Image.Image]:
+    """A folder's files, which are best decoded for one size, or a video's pictures."""
+    store = listing.store
+    assert store
+    if files := listing.frames.get(name):
+        return (store.read(files[number]) for number in numbers)
+    return read_frames(store, name, numbers, square)
+
+
+def prepared(frame: bytes | Image.Image, preparation: Preparation) -> np.ndarray:
+    return preparation.read(frame) if isinstance(frame, bytes) else preparation.apply(frame)
 
 
 class Clips(Listed):
@@ -80,19 +94,11 @@ class Clips(Listed):
         return torch.from_numpy(clips)
 
     def _decode(self, index: int, numbers: range) -> np.ndarray:
-        store, name = self.listing.store, self.name(index)
-        assert store
-        square = bool(self._anamorphic[index])
+        frames = frames_of(self.listing, self.name(index), numbers, bool(self._anamorphic[index]))
         try:
-            if files := self.listing.frames.get(name):
-                frames = [self.preparation.read(store.read(files[number])) for number in numbers]
-            else:
-                frames = [
-                    self.preparation.apply(frame) for frame in read_frames(store, name, numbers, square)
-                ]
+            return np.stack([prepared(frame, self.preparation) for frame in frames], axis=1)
         except Unusable as error:
             raise self.failure(index, error) from None
-        return np.stack(frames, axis=1)
 
 
 class Footage(NamedTuple):

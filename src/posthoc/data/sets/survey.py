@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 from filelock import FileLock
+from numpy.lib.recfunctions import require_fields
 
 from posthoc import progress
 from posthoc.data.files import decoding
@@ -26,15 +27,17 @@ from posthoc.storage.hashing import digest
 
 _FORMAT = "posthoc-survey-1"
 _FACTS = np.dtype(
-    [("stamp", "<u8"), ("hash", "<u8")] + [(key, "<u4") for key in ("height", "width", "depth", "traits")]
+    [("stamp", "<u8"), ("hash", "<u8")]
+    + [(key, "<u4") for key in ("height", "width", "depth", "traits")]
+    + [("rate", "<f8")]
 )
 _WORTH_SAVING = 256
 _MOST_NAMED = 6
-_RULES = 2
-"""Raise it when the facts of an unchanged file would change."""
+_RULES, _CLIP_RULES = 2, 3
+"""Raise one when the facts of an unchanged file would change."""
 
-Facts = tuple[int, int, int, int, int]
-"""Hash, height, width, depth (a clip's frames, or a latent's channels) and traits."""
+Facts = tuple[int, int, int, int, int, float]
+"""Hash, height, width, depth (a clip's frames, or a latent's channels), traits, and frame rate or 0."""
 
 
 class Scrutiny(NamedTuple):
@@ -67,7 +70,7 @@ def read_latent(store: Store, name: str) -> np.ndarray:
 def _image_facts(store: Store, name: str, how: Scrutiny) -> Facts:
     data = store.read(name)
     height, width, traits = decoding.describe(data, *how)
-    return xxhash.xxh3_64_intdigest(data), height, width, 1, traits
+    return xxhash.xxh3_64_intdigest(data), height, width, 1, traits, 0
 
 
 def _frame_folder_facts(store: Store, frames: list[str], how: Scrutiny, part: str) -> Facts:
@@ -78,7 +81,7 @@ def _frame_folder_facts(store: Store, frames: list[str], how: Scrutiny, part: st
             found.append(_image_facts(store, frame, how))
         except Unusable as error:
             raise Unusable(f"has a {part}, {frame.rpartition('/')[2]}, that {error}") from None
-    hashes, heights, widths, _, traits = zip(*found, strict=True)
+    hashes, heights, widths, _, traits, _ = zip(*found, strict=True)
     sizes = [f"{height}x{width}" for height, width in zip(heights, widths, strict=True)]
     usual = statistics.mode(sizes)
     if odd := [
@@ -89,7 +92,7 @@ def _frame_folder_facts(store: Store, frames: list[str], how: Scrutiny, part: st
         )
     grey = int(np.bitwise_and.reduce(traits)) & Trait.GREY
     others = int(np.bitwise_or.reduce(traits)) & ~int(Trait.GREY)
-    return int(digest(hashes)[:16], 16), heights[0], widths[0], len(frames), grey | others
+    return int(digest(hashes)[:16], 16), heights[0], widths[0], len(frames), grey | others, 0
 
 
 def _examine(listing: Listing, store: Store, name: str, how: Scrutiny) -> Facts:
@@ -97,7 +100,8 @@ def _examine(listing: Listing, store: Store, name: str, how: Scrutiny) -> Facts:
         return _image_facts(store, name, how)
     if listing.kind == "latents":
         latent = read_latent(store, name)
-        return xxhash.xxh3_64_intdigest(latent.tobytes()), latent.shape[1], latent.shape[2], len(latent), 0
+        depth, height, width = latent.shape
+        return xxhash.xxh3_64_intdigest(latent.tobytes()), height, width, depth, 0, 0
     if name in listing.frames:
         return _frame_folder_facts(
             store, listing.frames[name], how, "picture" if listing.kind == "objects" else "frame"
@@ -140,8 +144,9 @@ def _complete(
 def _remembered(path: Path) -> np.ndarray:
     """Nothing, if the file is damaged in any way: the zip's checksum covers the rows."""
     with suppress(Exception), zipfile.ZipFile(path) as archive:
-        if (rows := load_npy(archive.read(f"{_FORMAT}.npy"))).dtype == _FACTS:
-            return rows
+        # Earlier rows lack the rate, which only clips have, and theirs are kept under another key.
+        if (rows := load_npy(archive.read(f"{_FORMAT}.npy"))).dtype.descr[:6] == _FACTS.descr[:6]:
+            return require_fields(rows, _FACTS)
     return np.zeros(0, _FACTS)
 
 
@@ -164,7 +169,8 @@ def survey(listing: Listing, how: Scrutiny, workers: int | None = None) -> Surve
     key = digest(str(listing.store.path.resolve()), listing.kind, listing.names[:1])
     if not how.as_released:
         # Decoding may count other frames than a video's packets do, and a check must not change a run.
-        key = digest(key, _RULES, how.thorough and listing.kind == "clips")
+        is_clips = listing.kind == "clips"
+        key = digest(key, _CLIP_RULES if is_clips else _RULES, how.thorough and is_clips)
     if listing.kind == "objects":
         key = digest(key, listing.frames[listing.names[0]])  # With their maps or without.
     path = cache_folder("surveys") / f"{key}.npz"
