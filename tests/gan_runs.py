@@ -7,6 +7,7 @@ from token_runs import TOKENIZER
 
 SMALL = [*LOOP, "model.generator.channels=4", "model.discriminator.channels=4", "loss.r1_every=4"]
 GAN = ["gan", *SMALL, "data.path=digits", "data.resolution=12"]
+ADAPTIVE = ["loss.adaptive={start: 0.25, ramp: 256}"]
 ADVERSARIAL_TOKENIZER = [
     *TOKENIZER,
     "loss.adversarial={start: 16, r1_every: 4, discriminator: {channels: 4}}",
@@ -41,4 +42,22 @@ def long_video(folder):
         "data.resolution=8",
         f"model.generator={{noise: {noise}, style_dim: 4, temporal: [4, 4], spatial: [4], enlarging: [1]}}",
         "model.discriminator={channels: [4, 4, 4], head: 4}",
+    ]
+
+
+def video_super_resolution(folder):
+    """Arguments that enlarge the same clips from 4 to 16 px, with alias-free layers."""
+    data = [argument for argument in video_gan(folder) if argument.startswith("data.")]
+    generator = "{widths: [4, 4, 4], style_dim: 4, margin: 1}"
+    model = (
+        f"model={{latent_dim: 4, context: 1, generator: {generator}, discriminator: {{channels: [4, 4]}}}}"
+    )
+    return [
+        "video-super-resolution",
+        *LOOP,
+        *data,
+        model,
+        *ADAPTIVE,
+        "loss.r1_every=4",
+        "train.precision=fp32",
     ]

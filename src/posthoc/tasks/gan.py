@@ -95,6 +95,7 @@ class Gan(Task):
 
     def after_step(self, phase: Phase, time: int) -> None:
         """The magnitudes follow the whole batch, once a step, however it was split."""
+        self.adversary.after_step()
         if self._powers and isinstance(self.main, Tracked):
             self.main.track(distributed.mean(torch.cat(self._powers).mean(0)))
             self._powers.clear()

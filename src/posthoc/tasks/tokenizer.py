@@ -113,7 +113,8 @@ class Tokenizer(Task):
 
     def after_step(self, phase: Phase, time: int) -> None:
         """Move codes that have long been unused onto the batch's worst-served latents, one an image."""
-        if DISCRIMINATOR in phase.networks:
+        if self.adversary and DISCRIMINATOR in phase.networks:
+            self.adversary.after_step()
             return
         tokens, worst = (torch.cat(parts) for parts in zip(*self._seen, strict=True))
         self._seen.clear()
