@@ -9,7 +9,7 @@ import torch
 import voxels
 from datafiles import write
 from devices import worker
-from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan
+from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan, video_super_resolution
 from ranks import run_ranks
 from tiny import DIGITS, ENLARGER, FLOW, STUDENT, assert_same, checkpoint, flat
 
@@ -49,6 +49,7 @@ TASKS = {
     "gan": lambda root, runs: GAN,
     "video gan": lambda root, runs: video_gan(root),
     "long video": lambda root, runs: long_video(root),
+    "video enlarger": lambda root, runs: video_super_resolution(root),
     "tokenizer": lambda root, runs: [
         *ADVERSARIAL_TOKENIZER,
         "loss.adversarial.start=0",
@@ -125,7 +126,7 @@ def test_no_step_of_a_large_pipeline_waits(kind, device, runs, tmp_path):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, tmp_path):
+def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, tmp_path, tmp_path_factory):
     run, on_device = run_and_waits[0], ("--device", device.name)
     guided = f"sweep.autoguidance={task == 'diffusion'}"
     record = json.loads(device.cli("sweep", run, *SWEEP, guided, *on_device, "--json"))
@@ -134,6 +135,8 @@ def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, t
         prompt = ["--prompt", "a 1"] if task in ("masked by text", "style", "finetune") else []
         if task in ("enlarger", "multi-view"):
             prompt = ["--image", write(tmp_path / "small", {"a.png": 9})]
+        if task == "video enlarger":
+            prompt = ["--image", tmp_path_factory.getbasetemp() / "clips/0.mp4"]
         device.cli("sample", run, *prompt, "--seeds", "0", *on_device, "--out", tmp_path / "samples")
         assert list((tmp_path / "samples").iterdir())
     device.cli("export", run, "--to", "safetensors", "--out", tmp_path / "model.safetensors")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from gan_runs import ADVERSARIAL_TOKENIZER, video_gan
+from gan_runs import ADVERSARIAL_TOKENIZER, video_gan, video_super_resolution
 from ranks import free_port, run_ranks, try_ranks
 from safetensors.torch import load_file
 from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat, toy, train
@@ -60,6 +60,8 @@ def trained(runs, tmp_path_factory):
     train(folder / "dit one", *DIT)
     train(folder / "duel one", *duel)
     video = [*video_gan(folder), "snapshot.dtype=float32"]
+    enlarging = [*video_super_resolution(folder), "train.samples=56", "preview.every=56", "preview.count=3"]
+    train(folder / "enlarging one", *enlarging)
     train(folder / "video one", *video)
     train(folder / "tokenizer one", *ADVERSARIAL_TOKENIZER)
     masked = [*runs.class_arguments(), "model.dropout=0"]
@@ -76,6 +78,7 @@ def trained(runs, tmp_path_factory):
         ),
         ("video ddp resumed", [*video, "train.micro_batch=3", "train.samples=32"]),
         ("video ddp resumed", [*video, "train.micro_batch=3"]),
+        *((f"enlarging {kind}", [*enlarging, f"train.parallel={kind}"]) for kind in ("ddp", "fsdp")),
         ("masked ddp", [*masked, "train.micro_batch=3"]),
         ("masked fsdp", [*masked, FSDP, "preview.every=48"]),
         ("reviving ddp", [*reviving, "train.micro_batch=3"]),
@@ -186,7 +189,9 @@ def test_several_phases_agree_with_one_rank(trained, layout):
     assert (ours - theirs).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["video ddp", "video fsdp", "tokenizer ddp"])
+@pytest.mark.parametrize(
+    "name", ["video ddp", "video fsdp", "tokenizer ddp", "enlarging ddp", "enlarging fsdp"]
+)
 def test_adversarial_training_agrees_with_one_rank(trained, name):
     paths = trained / name, trained / f"{name.split()[0]} one"
     ours, theirs = (RunFolder(path).read_metrics() for path in paths)
@@ -196,6 +201,14 @@ def test_adversarial_training_agrees_with_one_rank(trained, name):
     if "video" in name:
         ours, theirs = (final(path, "generator")["layers.1.log_magnitude"].item() for path in paths)
         assert ours == pytest.approx(theirs, rel=1e-3)
+
+
+def test_adaptive_augmentation_follows_all_ranks(trained):
+    key = "networks/discriminator/adaptive_augmentation"
+    ours, theirs = (checkpoint(trained / f"enlarging {name}")[key].tolist() for name in ("ddp", "one"))
+    # Three steps' mean signs are summed up. Were all signs alike, one rank's half would give the same.
+    assert abs(theirs[2]) < theirs[1] == 3
+    assert ours == theirs
 
 
 @pytest.mark.skipif(

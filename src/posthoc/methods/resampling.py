@@ -63,3 +63,9 @@ def crop(x: Tensor, dim: int, length: int) -> Tensor:
     """The middle `length` samples along `dim`."""
     spare = x.shape[dim] - length
     return x.narrow(dim, spare // 2, length) if spare else x  # Even a whole slice copies its gradient.
+
+
+def extend(x: Tensor, dim: int, length: int) -> Tensor:
+    """`x` in the middle of `length` samples along `dim`, with its first and last repeated outward."""
+    places = torch.arange(length, device=x.device) - (length - x.shape[dim]) // 2
+    return x.index_select(dim, places.clamp(0, x.shape[dim] - 1))

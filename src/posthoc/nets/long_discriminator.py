@@ -1,4 +1,4 @@
-"""LongVideoGAN's discriminator of whole clips (Brooks et al. 2022). Inside, they are (N, T, H, W, C)."""
+"""LongVideoGAN's two discriminators (Brooks et al. 2022). Inside, clips are (N, T, H, W, C)."""
 
 import math
 from itertools import pairwise
@@ -25,6 +25,17 @@ class LongDiscriminatorConfig(Section):
     """The steps each way that those blocks' convolutions see."""
     head: Width = 1024
     """The width of the layers that see whole frames."""
+
+
+class StackedDiscriminatorConfig(Section):
+    channels: tuple[Width, ...] = Field((64, 128, 256, 512, 512, 512, 512), min_length=2, max_length=12)
+    """Before the first block, and after each. Every block halves height and width."""
+
+
+def _squared(x: Tensor) -> Tensor:
+    """(..., H, W) in the middle of a square of zeros."""
+    down, across = (max(x.shape[-2:]) - size for size in x.shape[-2:])
+    return F.pad(x, (across // 2, across - across // 2, down // 2, down - down // 2))
 
 
 class _Conv(nn.Module):
@@ -63,13 +74,12 @@ class LongDiscriminator(nn.Module):
         super().__init__()
         assert spec.frames
         widths, head = config.channels, config.head
-        self.edge = max(spec.height, spec.width)
         self.from_colors = Dense(spec.channels, widths[0])
         self.blocks = nn.ModuleList(
             _Block(*pair, config.reach, (1, 2, 3)) if number else _Block(*pair, 0, (2, 3))
             for number, pair in enumerate(pairwise(widths))
         )
-        places = math.ceil(self.edge / 2 ** len(self.blocks)) ** 2
+        places = math.ceil(max(spec.height, spec.width) / 2 ** len(self.blocks)) ** 2
         steps = math.ceil(spec.frames / 2 ** (len(self.blocks) - 1))
         self.from_frame = Dense(places * widths[-1], head)
         self.over_time = nn.Sequential(*(_Conv(head, head, 1, 1) for _ in range(_HEAD_CONVOLUTIONS)))
@@ -77,10 +87,27 @@ class LongDiscriminator(nn.Module):
         self.to_logit = Dense(head, 1, gain=1)
 
     def forward(self, x: Tensor, label: None = None) -> Tensor:
-        down, across = (self.edge - size for size in x.shape[-2:])
-        x = F.pad(x, (across // 2, across - across // 2, down // 2, down - down // 2))
-        x = activate(self.from_colors(x.movedim(1, -1).contiguous()))
+        x = activate(self.from_colors(_squared(x).movedim(1, -1).contiguous()))
         for block in self.blocks:
             x = block(x)
         x = self.over_time(activate(self.from_frame(x.flatten(2)))[:, :, None, None])
         return self.to_logit(activate(self.from_clip(x.flatten(1))))[:, 0]
+
+
+class StackedDiscriminator(nn.Module):
+    """StyleGAN2's residual discriminator (Karras et al. 2020), on a few `frames` stacked as channels."""
+
+    def __init__(self, config: StackedDiscriminatorConfig, spec: DataSpec, frames: int) -> None:
+        super().__init__()
+        widths = config.channels
+        self.from_colors = Dense(spec.channels * frames, widths[0])
+        self.blocks = nn.Sequential(*(_Block(*pair, 0, (2, 3)) for pair in pairwise(widths)))
+        places = math.ceil(max(spec.height, spec.width) / 2 ** len(self.blocks)) ** 2
+        self.last = _Conv(widths[-1], widths[-1], 0, 3)
+        self.from_layout = Dense(places * widths[-1], widths[-1])
+        self.to_logit = Dense(widths[-1], 1, gain=1)
+
+    def forward(self, x: Tensor, label: None = None) -> Tensor:
+        x = _squared(x).flatten(1, 2).movedim(1, -1).contiguous()[:, None]
+        x = self.last(self.blocks(activate(self.from_colors(x))))
+        return self.to_logit(activate(self.from_layout(x.flatten(1))))[:, 0]

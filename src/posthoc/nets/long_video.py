@@ -69,7 +69,7 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None = None, time_padding
     return F.conv3d(x.movedim(-1, 1), weight, bias, padding=padding).movedim(1, -1)
 
 
-def _everywhere(values: Tensor, x: Tensor) -> Tensor:
+def everywhere(values: Tensor, x: Tensor) -> Tensor:
     """(N, T, C), for every pixel of `x`."""
     return values[:, :, None, None].to(x.dtype)
 
@@ -85,9 +85,9 @@ class _Modulated(Magnitude):
     def forward(self, x: Tensor, w: Tensor, added: Tensor, gain: float = 1) -> Tensor:
         weight = self.weight / math.sqrt(self.weight[0].numel())
         style = self.affine(crop(w, 1, x.shape[1]))
-        y = convolve(x * _everywhere(style * self.inverse(), x), weight)
+        y = convolve(x * everywhere(style * self.inverse(), x), weight)
         variance = F.linear(crop(style, 1, y.shape[1]).square(), weight.square().sum((2, 3, 4)))
-        return added.to(y.dtype).addcmul(y, _everywhere(gain * (variance.float() + EPSILON).rsqrt(), y))
+        return added.to(y.dtype).addcmul(y, everywhere(gain * (variance.float() + EPSILON).rsqrt(), y))
 
 
 class _Block(nn.Module):

@@ -12,4 +12,5 @@ BUILT_IN_TASKS = {
     "gan": "posthoc.tasks.gan.Gan",
     "video-gan": "posthoc.tasks.gan.VideoGan",
     "long-video": "posthoc.tasks.long_video.LongVideo",
+    "video-super-resolution": "posthoc.tasks.video_super_resolution.VideoSuperResolution",
 }

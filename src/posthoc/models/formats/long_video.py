@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from posthoc.errors import PosthocError
+from posthoc.models.formats.long_video_second import log_magnitude, second_stage
 from posthoc.models.source import Format, Source
 from posthoc.nets.long_video import BILINEAR, OUTPUT_SCALE
 from posthoc.storage.edm2 import Network, pickled_classes, read_module
@@ -49,22 +50,12 @@ def _open(source: Source) -> Model:
             f"{source.name} holds the state of LongVideoGAN's training. Open a *-G-ema.pkl of that run."
         )
     try:
-        return _first_stage(network, source)
+        return (second_stage if "SG3" in network.modules else _first_stage)(network, source)
     except (ArithmeticError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise PosthocError(f"{source.name} is not a whole LongVideoGAN generator: {error!r}.") from None
 
 
 LONG_VIDEO_PICKLE = Format("a LongVideoGAN pickle", _is_long_video, _open)
-
-
-def log_magnitude(mean_square: Tensor, path: Path) -> Tensor:
-    """Their running magnitude as `Magnitude` stores it."""
-    if not mean_square > 0:
-        raise PosthocError(
-            f"{path} has a running magnitude of {mean_square:.3g}, which must be above 0. "
-            "If it is an average of checkpoints, make one whose weights are not negative, as --last does."
-        )
-    return mean_square.float().log() / 2
 
 
 def _first_stage(network: Network, source: Source) -> Model:

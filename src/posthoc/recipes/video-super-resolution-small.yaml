@@ -1,0 +1,26 @@
+# Enlarges 12x12 clips, such as those of benchmarks/landscapes.py; under 25 minutes on a CPU: data.path=FOLDER
+task: video-super-resolution
+data:
+  resolution: 48
+  frames: 6
+  labels: false
+  holdout: 0.1
+  source: {shrink: 4}
+model:
+  latent_dim: 16
+  context: 2
+  generator: {widths: [48, 32, 16, 16], style_dim: 32, margin: 0, alias_free: false, residual: true}
+  discriminator: {channels: [16, 32, 48, 64]}
+loss:
+  adaptive: true
+  r1_gamma: 0.1
+  source_dropout: 0.5
+optimizer:
+  lr: 0.01
+schedule:
+  kind: cosine
+  final: 0.2
+train:
+  samples: 28k
+  batch: 8
+  precision: bf16
