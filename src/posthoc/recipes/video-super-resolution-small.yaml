@@ -24,3 +24,8 @@ train:
   samples: 28k
   batch: 8
   precision: bf16
+sweep:
+  budget: 800
+  screen_images: 32
+  final_images: 100
+  reference_images: 200

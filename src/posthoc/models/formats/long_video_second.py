@@ -18,6 +18,8 @@ from posthoc.tasks.weights import load_weights
 _LAYER = r"SG3\.synthesis\.L(\d+)_(\d+)_(\d+)_\d+"
 """Its number, and the width and height of its output."""
 _TRAINED_FRAMES = 4
+FPS = 30
+"""Upstream's rate for both stages, which a pickle does not hold."""
 _NO_DISCRIMINATOR = {"channels": [1] * 7}
 """A pickle holds none, so the task gets a tiny one."""
 # The mean style serves only truncation. Our network makes its own filters, which are compared with these.
@@ -70,6 +72,7 @@ def _blueprint(network: Network, layers: list[str]) -> dict[str, Any]:
             "width": int(numbers["hr_width"]),
             "frames": _TRAINED_FRAMES + 2 * context,
             "source": [colors, int(numbers["lr_height"]), int(numbers["lr_width"])],
+            "fps": FPS,
         },
         "facts": {},
     }
