@@ -11,6 +11,7 @@ import posthoc
 from posthoc.data.types import DataSpec
 from posthoc.methods.objectives import FlowObjective
 from posthoc.methods.views import VIEWS, aligned, rays, to_sheet, to_tiles
+from posthoc.nets.views import ViewAttention
 from posthoc.tasks.base import Setup
 from posthoc.tasks.multi_view import MultiView
 
@@ -50,6 +51,15 @@ def test_rays_and_mirrored_views_agree_with_a_render():
         inside = views[view, ..., 3] > 0
         points = facing((maps[view][inside] - 127.0) / 16 @ CRM_AXES, view)
         assert np.array_equal(facing(SIZE * starts[inside], view), points * [1, 1, 0] + [0, 0, SIZE])
+
+
+def test_guided_heads_lose_nothing_between_places_that_see_the_same_point():
+    views, _ = render(np.array([[1, 3, -5]]), np.ones((1, 3)))
+    seen = aligned(torch.from_numpy(views).permute(0, 3, 1, 2)[None])[0, :, 3].flatten() > 0
+    along, meeting, free = ViewAttention().bias(SIZE, 3)[0]
+    assert (meeting[seen][:, seen] == 0).all() and (free == 0).all()
+    assert torch.equal(along[seen][:, seen] == 0, torch.eye(3).repeat(2, 2).bool())
+    assert (along == 0).sum(1).unique() == 2 and (meeting == 0).sum(1).unique() == 2 + 4 * SIZE
 
 
 @pytest.mark.parametrize("recipe", ["objects", "objects-maps"])

@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from posthoc.errors import PosthocError
-from posthoc.nets.attention import Attends, attention
+from posthoc.nets.attention import Attends
 from posthoc.nets.sizes import Depth, Width, check_heads
 from posthoc.schema import Section
 
@@ -57,8 +57,7 @@ class Block(Attends):
         """x (N, tokens, width) and the condition's embedding (N, 1, width)."""
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(embedding).chunk(6, dim=-1)
         qkv = self.qkv(_modulated(x, shift, scale)).unflatten(-1, (3, self.heads, -1))
-        query, key, value = qkv.permute(2, 0, 3, 1, 4)
-        attended = attention(query, key, value, self.views).transpose(1, 2).flatten(2)
+        attended = self.attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2)
         x = torch.addcmul(x, gate, self.dropout(self.attention_out(attended)))
         hidden = F.gelu(self.mlp_in(_modulated(x, mlp_shift, mlp_scale)))
         return torch.addcmul(x, mlp_gate, self.dropout(self.mlp_out(hidden)))

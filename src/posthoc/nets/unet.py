@@ -12,7 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from posthoc.errors import PosthocError
-from posthoc.nets.attention import Attends, attention
+from posthoc.nets.attention import Attends
 from posthoc.nets.magnitude import (
     SILU_GAIN,
     Fourier,
@@ -137,7 +137,7 @@ class Block(Attends):
         qkv = self.attn_qkv(x.permute(0, 2, 3, 1))
         qkv = normalise(qkv.view(count, height * width, 3, self.heads, -1), dim=-1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
-        y = attention(query, key, value, self.views)
+        y = self.attention(query, key, value)
         return y.transpose(1, 2).reshape(count, height, width, channels).permute(0, 3, 1, 2)
 
 

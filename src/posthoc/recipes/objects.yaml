@@ -18,18 +18,18 @@ model:
 loss:
   objective: flow
   prediction: x
-  logit_mean: 0.4
+  logit_mean: 0.8
   logit_std: 1.2
 optimizer:
   name: muon
-  lr: 0.01
+  lr: 0.02
   betas: [0.9, 0.99]
 schedule:
   kind: linear
   warmup: 1k
 train:
-  samples: 80k
-  batch: 32
+  samples: 48k
+  batch: 24
 sample:
   steps: 8
   sigma_min: 0.05
