@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tiny import DIGITS, assert_same, checkpoint, train
+from tiny import DIGITS, STUDENT, assert_same, checkpoint, train
 from voxels import CRM_AXES, SIZE, cells, facing, folder, render, stage
 
 import posthoc
@@ -102,6 +102,14 @@ def test_from_a_picture_to_views_and_a_cloud(cli, runs, tmp_path):
     cli(*sample, tmp_path / "no", second, "--image", picture).refused("is not a sheet of six views")
     scores = json.loads(cli("eval", first, "--ref", folder(runs), "--images", 8, "--json").ok().out)
     assert "fit" in json.dumps(scores)
+    cli("convert", first, "--then", second, "--out", tmp_path / "model").ok()
+    cli("eval", tmp_path / "model", "--ref", folder(runs)).refused("one by one")
+
+
+def test_a_student_takes_a_picture_and_writes_views_too(cli, runs, tmp_path):
+    student = train(tmp_path / "run", *STUDENT, f"model.teacher={runs.trained(*stage(runs))}")
+    cli("sample", student, "--image", folder(runs) / "o0/000.png", "--seeds", 0, "--out", tmp_path).ok()
+    assert Image.open(tmp_path / "000000-back.png").size == (SIZE, SIZE)
 
 
 def test_a_picture_is_prepared_as_training_prepares_a_reference(runs):

@@ -161,7 +161,7 @@ class _Job:
         from posthoc.storage.replacing import check_output
         from posthoc.tasks.pictures import WritesFiles
 
-        task = self.model.last.task
+        task = self.model.last.task.picture_task
         endings = task.file_endings if isinstance(task, WritesFiles) else [f".{suffix}"]
 
         def check() -> None:
@@ -188,7 +188,7 @@ class _Job:
         from posthoc import distributed, media, progress
         from posthoc.tasks.pictures import WritesFiles
 
-        task, kept = self.model.last.task, []
+        task, kept = self.model.last.task.picture_task, []
 
         def write(sample: "Tensor", source: "Tensor | None", number: int) -> None:
             if isinstance(task, WritesFiles):

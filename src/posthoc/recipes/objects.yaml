@@ -18,18 +18,19 @@ model:
 loss:
   objective: flow
   prediction: x
-  logit_mean: 0.8
-  logit_std: 1.2
+  logit_mean: 1.0
+  logit_std: 1.0
 optimizer:
   name: muon
-  lr: 0.02
+  lr: 0.005
   betas: [0.9, 0.99]
 schedule:
   kind: linear
-  warmup: 1k
+  warmup: 500
 train:
   samples: 48k
   batch: 24
+  clip_norm: 0.5
 sample:
   steps: 8
   sigma_min: 0.05

@@ -135,8 +135,8 @@ def sample_spec(model: Model) -> DataSpec:
 
 def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
     """The `data:` keys that give real pictures the shape of the samples, `spec`."""
-    if isinstance(task, ReadsPairs):
-        return task.reference_options()
+    if isinstance(task.picture_task, ReadsPairs):
+        return task.picture_task.reference_options()
     return {"resolution": (spec.height, spec.width), "channels": spec.channels}
 
 
@@ -148,8 +148,12 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     values = {"path": ref, "frames": spec.frames, "labels": bool(task.spec.label_width), "memory": 0}
     if sources:
         values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
-    elif not isinstance(task, ReadsPairs) and size[0] < spec.height:
+    elif not isinstance(task.picture_task, ReadsPairs) and size[0] < spec.height:
         values["source"] = {"resolution": size}
+    elif model.then and isinstance(task.picture_task, ReadsPairs):
+        raise PosthocError(
+            f"{ref} holds real pairs for each stage of this chain alone. Score them one by one."
+        )
     return open_data(DataConfig.parse(values | reading_options(task, spec)), adjustable=False)
 
 

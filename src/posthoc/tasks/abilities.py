@@ -23,6 +23,11 @@ class Steered:
     """The shape of the condition's `source`, if `sample` needs a picture to make its own from."""
     noise: Callable[..., Noise]
 
+    @property
+    def picture_task(self) -> Any:
+        """The task that may read sources and write samples in its own way. A student's is its teacher's."""
+        return self
+
     def picture_shape(self, settings: Any) -> tuple[int, int, int] | None:
         """`image_shape`, for a task in which that depends on the settings."""
         return self.image_shape

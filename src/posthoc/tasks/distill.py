@@ -106,6 +106,10 @@ class Distill(Task):
         self.source_shape = self.student.source_shape
         self.networks, self.sampled = self.student.networks, self.student.sampled
 
+    @property
+    def picture_task(self) -> Diffusion:
+        return self.student
+
     @classmethod
     def data_run(cls, model: DistillConfig) -> str:
         return model.teacher

@@ -165,8 +165,8 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
             "posthoc sample FIRST --then THIS."
         )
     pictures = _of_each_seed(image, seeds, kind)
-    if isinstance(task, ReadsSources):
-        return task.read_sources(pictures)
+    if isinstance(task.picture_task, ReadsSources):
+        return task.picture_task.read_sources(pictures)
     return stacked(pictures, Preparation(*task.source_shape))[0]
 
 
