@@ -27,8 +27,8 @@ UNSWEPT = ("sweep.enabled=false", "score.every=0", "preview.every=0")
 BASELINE = (
     *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=64k"),
     # The other's time scales, augmentation and schedule.
-    "model.motion_windows=[16,32,64,128,256]",
-    "loss.augment={color: 0, shift: 0.1, cutout: 0, stretch: 0}",
+    "model.motion_windows=[48,96,192,384]",
+    "loss.augment={color: 0, shift: 0, cutout: 0, stretch: 0}",
     "schedule={kind: cosine, final: 0.2}",
 )
 ON_VIDEO = ("long-video-small", "data.resolution=9x16", "train.samples=6k")

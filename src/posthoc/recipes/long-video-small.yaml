@@ -6,20 +6,24 @@ data:
   labels: false
 model:
   generator:
-    noise: {channels: 4, filters: 8, shortest: 16, longest: 256}
+    noise: {channels: 4, filters: 8, shortest: 96, longest: 384}
     style_dim: 64
-    temporal: [48, 32, 16]
+    temporal: [48, 32, 32, 16]
     spatial: [16]
-    enlarging: [1, 2]
+    enlarging: [1, 3]
   discriminator:
     channels: [16, 32, 64]
     reach: 1
     head: 64
 loss:
   r1_gamma: 0.1
-  augment: {color: 0, shift: 0.1, cutout: 0, stretch: 0}
+  augment: {color: 0, shift: 0, cutout: 0, stretch: 0}
 optimizer:
-  lr: 0.015
+  lr: 0.01
+networks:
+  discriminator:
+    optimizer:
+      lr: 0.025
 schedule:
   kind: cosine
   final: 0.2

@@ -19,8 +19,8 @@ from posthoc.tasks.model import Model
 from posthoc.tasks.weights import load_weights
 
 _GENERATOR = "VideoGenerator"
-_TRAINED_FRAMES = 128
-"""Upstream's setting, which a pickle does not hold."""
+_TRAINED_FRAMES, FPS = 128, 30
+"""Upstream's settings, which a pickle does not hold."""
 _NO_DISCRIMINATOR = {"channels": [1, 1], "head": 1}
 """A pickle holds none, so the task gets the smallest."""
 _RENAMED = (
@@ -87,7 +87,7 @@ def _first_stage(network: Network, source: Source) -> Model:
         "enlarging": [at for at, name in enumerate(blocks) if network.modules[name].values["spatial_up"]],
     }
     data = {"channels": len(network.tensors["to_rgb.bias"]), "height": height, "width": width}
-    data["frames"] = _TRAINED_FRAMES
+    data |= {"frames": _TRAINED_FRAMES, "fps": FPS}
     networks = {"generator": generator, "discriminator": _NO_DISCRIMINATOR}
     model = source.build({"task": "long-video", "model": networks, "data": data, "facts": {}})
     load_weights(model.task.main, _our_tensors(network, blocks, source.path), source.path)
