@@ -21,8 +21,8 @@ from objects import ANGLES, MAP_AXES, camera
 import posthoc
 from posthoc.config.files import load_stored
 from posthoc.data.config import DataConfig
+from posthoc.data.sheets import VIEWS, ZERO, cut_out, point_cloud, to_tiles
 from posthoc.data.sources import open_data
-from posthoc.methods.views import VIEWS, ZERO, cut_out, point_cloud, to_tiles
 from posthoc.seeding import Noise
 
 OUTLINES = {

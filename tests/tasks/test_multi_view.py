@@ -8,9 +8,9 @@ from tiny import DIGITS, STUDENT, assert_same, checkpoint, train
 from voxels import CRM_AXES, SIZE, cells, facing, folder, render, stage
 
 import posthoc
+from posthoc.data.sheets import VIEWS, aligned, rays, to_sheet, to_tiles
 from posthoc.data.types import DataSpec
 from posthoc.methods.objectives import FlowObjective
-from posthoc.methods.views import VIEWS, aligned, rays, to_sheet, to_tiles
 from posthoc.nets.views import ViewAttention
 from posthoc.tasks.base import Setup
 from posthoc.tasks.multi_view import MultiView

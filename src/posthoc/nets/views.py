@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from posthoc.methods.views import CAMERAS, VIEWS, aligned, rays, to_sheet, to_tiles
+from posthoc.data.sheets import CAMERAS, VIEWS, aligned, rays, to_sheet, to_tiles
 from posthoc.nets.attention import Attends, attention
 
 RAY_CHANNELS = 3

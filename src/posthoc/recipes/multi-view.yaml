@@ -17,12 +17,12 @@ model:
   heads: 4
 loss:
   objective: flow
-  logit_mean: 0.4
-  logit_std: 1.2
+  prediction: x
+  logit_mean: 1.0
   source_dropout: 0.1
 optimizer:
   name: muon
-  lr: 0.003
+  lr: 0.002
   betas: [0.9, 0.99]
 schedule:
   kind: wsd
@@ -30,6 +30,7 @@ schedule:
 train:
   samples: 1M
   batch: 32
+  clip_norm: 0.5
 sample:
   steps: 10
   sigma_min: 0.02

@@ -19,7 +19,6 @@ loss:
   objective: flow
   prediction: x
   logit_mean: 1.0
-  logit_std: 1.0
 optimizer:
   name: muon
   lr: 0.005

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from posthoc.data.files.decoding import Preparation
+from posthoc.data.sheets import COLUMNS, ROWS, VIEWS, cut_out, point_cloud
 from posthoc.errors import PosthocError
 from posthoc.media.images import save_image
 from posthoc.media.point_cloud import save_point_cloud
-from posthoc.methods.views import COLUMNS, ROWS, VIEWS, cut_out, point_cloud
 from posthoc.nets.views import RAY_CHANNELS, SheetNetwork
 from posthoc.schema import Section
 from posthoc.tasks.architectures import Edm2Config, NetworkConfig, TransformerConfig

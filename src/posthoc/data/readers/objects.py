@@ -11,9 +11,9 @@ from posthoc.data.files.stores import Store, Unusable, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, as_caption, find_column, parse_table
 from posthoc.data.readers.entries import Texts
 from posthoc.data.readers.listing import Listing
+from posthoc.data.sheets import VIEWS
 from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
-from posthoc.methods.views import VIEWS
 
 _MAP = "xyz_new_"
 _NUMBERED = re.compile(rf"({_MAP})?([0-9]{{3}})\.\w+", re.IGNORECASE)
@@ -123,7 +123,8 @@ def _read_captions(store: Store, name: str, options: SetConfig, texts: Texts) ->
 
 def finish_objects(listing: Listing, store: Store, options: SetConfig) -> None:
     """Add the captions, and account for every other file."""
-    texts, captions = Texts(options), {}
+    texts = Texts(options)
+    captions: dict[str, str | None] = {}
     for name in _caption_tables(store):
         captions |= _read_captions(store, name, options, texts)
     if texts.paths:

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from posthoc.data import sheets
 from posthoc.data.config import Composite, SetConfig, Transform
 from posthoc.data.files.decoding import Preparation, decode
 from posthoc.data.files.stores import Unusable
@@ -15,10 +16,9 @@ from posthoc.data.sets.augmented import backgrounds, on_background, transformed
 from posthoc.data.sets.images import Listed
 from posthoc.data.types import Batch, DataSpec, ObjectSpec
 from posthoc.errors import PosthocError, warn
-from posthoc.methods import views
 from posthoc.seeding import Noise
 
-_COUNT = len(views.VIEWS)
+_COUNT = len(sheets.VIEWS)
 _MEASURED = 16
 """Objects whose maps tell which way the coordinates run."""
 
@@ -70,21 +70,21 @@ class Objects(Listed):
         super().__init__(listing, usable, hashes, *settings)
 
         self.has_maps = self.kind.target == "maps"
-        height, width = views.ROWS * size, views.COLUMNS * size
+        height, width = sheets.ROWS * size, sheets.COLUMNS * size
         channels, source = (3, (4, height, width)) if self.has_maps else (4, (3, size, size))
         self.spec = DataSpec(channels=channels, height=height, width=width, source=source, objects=self.kind)
         self._room = memory // ((1 + self.has_maps) * 4 * height * width)
         self._kept: dict[int, Tensor] = {}
-        self.axes = self._axes() if self.has_maps and any(self.references) else views.CRM_AXES
+        self.axes = self._axes() if self.has_maps and any(self.references) else sheets.CRM_AXES
 
     def _axes(self) -> Tensor:
         maps = torch.stack([self._tiles(index)[:, 1] for index in range(min(len(self), _MEASURED))])
-        if (axes := views.measured_axes(maps)) is None:
+        if (axes := sheets.measured_axes(maps)) is None:
             warn(
                 f"the colours of the maps in {self.listing.origin} do not follow the views' axes, so they "
                 "may be rotated wrongly for another reference. data.references=[0] rotates nothing."
             )
-        return views.CRM_AXES if axes is None else axes
+        return sheets.CRM_AXES if axes is None else axes
 
     def _decode(self, file: str) -> Image.Image:
         assert self.listing.store
@@ -109,9 +109,9 @@ class Objects(Listed):
         return tiles
 
     def _turned(self, index: int, reference: int) -> Tensor:
-        tiles = views.from_reference(self._tiles(index), reference)
+        tiles = sheets.from_reference(self._tiles(index), reference)
         if self.has_maps and reference:
-            tiles[:, 1, :3] = views.rotated_coordinates(tiles[:, 1, :3], reference, self.axes)
+            tiles[:, 1, :3] = sheets.rotated_coordinates(tiles[:, 1, :3], reference, self.axes)
         return tiles
 
     def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
@@ -127,13 +127,13 @@ class Objects(Listed):
             return on_background(pictures, colors).round().byte().contiguous()
 
         def with_alpha(groups: Tensor) -> Tensor:
-            sheets = views.to_sheet(groups)
-            return torch.cat([opaque(sheets), sheets[:, 3:]], dim=1)
+            joined = sheets.to_sheet(groups)
+            return torch.cat([opaque(joined), joined[:, 3:]], dim=1)
 
         if self.has_maps:
             maps = transformed(tiles[:, :, 1], self.steps, noise, lambda step: bool(step.scale_subject))
             source = transformed(tiles[:, :, 0], self.steps, noise, lambda _: True)
-            return {"image": opaque(views.to_sheet(maps)), "source": with_alpha(source)}
+            return {"image": opaque(sheets.to_sheet(maps)), "source": with_alpha(source)}
         targets = transformed(tiles[:, :, 0], self.steps, noise, _on_targets)
         reference = transformed(tiles[:, :1, 0], self.steps, noise, lambda _: True)
         return {"image": with_alpha(targets), "source": opaque(reference[:, 0])}
