@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -50,6 +50,13 @@ from posthoc.units import format_count
 
 _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
 _MOST_IN_A_GRID = 4096
+
+
+@runtime_checkable
+class BorrowsData(Protocol):
+    @classmethod
+    def data_run(cls, model: Any) -> str:
+        """The run whose `data:` section stands in, if the config names no data."""
 
 
 def run_name(recipe: str | os.PathLike[str], overrides: Overrides) -> str:
@@ -161,9 +168,10 @@ class Launch:
     def _open_data(self, resumed: RunFolder | None = None) -> Data:
         kind: Any = self.importer.find(self.config.task_target().target)
         model = self.config.sections(self.importer)["model"]
-        if other := kind.data_run(model):
-            self.config = self.config.model_copy(update={"data": _data_of(other, self.config.data)})
         defaults = kind.data_defaults(model)
+        if issubclass(kind, BorrowsData):
+            data = _data_of(kind.data_run(model), self.config.data)
+            self.config = self.config.model_copy(update={"data": data})
         unset = {key: value for key, value in defaults.items() if getattr(self.config.data, key) is None}
         self.config = self.config.model_copy(update={"data": self.config.data.model_copy(update=unset)})
         self._check_one_source(resumed)

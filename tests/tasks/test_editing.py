@@ -10,6 +10,7 @@ from tiny import DIGITS, LEARNED, LOOP, STUDENT
 from posthoc import PosthocError, load, media
 from posthoc.methods.editing import Edit, slerp
 from posthoc.methods.solvers import SolverConfig, solve
+from posthoc.tasks.interpolation import start_noise
 
 HOLE = torch.zeros(8, 8, dtype=torch.bool)
 HOLE[1:6, 3:] = True
@@ -89,7 +90,7 @@ def test_strength_runs_from_the_picture_to_a_plain_sample(model):
 
 def test_given_noise_and_interpolation_pass_through_the_seeds_samples(model):
     plain = model.sample([4, 7, 2])
-    noise = model.task.start_noise([4, 7, 2])
+    noise = start_noise(model.task, [4, 7, 2])
     assert torch.equal(model.sample([14, 17, 12], noise=noise), plain)  # These seeds have the same classes.
     path = model.sample([4, 7, 2], interpolate=2, batch=4)
     assert len(path) == 7 and close(path[::3], plain)

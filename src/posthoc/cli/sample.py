@@ -1,22 +1,14 @@
 """`posthoc sample`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from posthoc.cli.options import model_options, open_chosen_model, parse_seeds
 from posthoc.cli.terminal import say
-from posthoc.errors import PosthocError, warn
+from posthoc.errors import PosthocError
 from posthoc.units import parse_count
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from posthoc.data.types import Batch
-    from posthoc.tasks.model import Model
 
 
 @click.command("sample")
@@ -92,6 +84,7 @@ def command(
     from posthoc.data.prompts import read_prompts
     from posthoc.tasks.interpolation import interpolated
     from posthoc.tasks.pictures import start_condition
+    from posthoc.tasks.sample_files import SampleFiles
 
     texts = read_prompts(prompts) if prompts else prompt
     model = open_chosen_model(name, **choice)
@@ -99,147 +92,9 @@ def command(
     condition |= start_condition(model.task, model.settings, numbers, image, mask, strength)
     if between:
         numbers, condition = interpolated(model.task, numbers, condition, between)
-    job = _Job(model, numbers, condition, batch, out, grid, between)
-    if not model.task.spec.frames and (length, None if job.is_film else fps, kind) != (None, None, None):
-        raise PosthocError(f"--frames, --fps and --format are for video models, and {name} makes images.")
-    job.check_outputs((kind or "mp4") if model.task.spec.frames else "png", [image, mask, prompts])
-    if fps is None:
-        fps = _own_rate(model, gif=kind == "gif" or bool(grid and grid.suffix.lower() == ".gif"))
-    if model.task.spec.frames:
-        job.write_clips(model.usual_frames(condition) if length is None else length, fps, kind or "mp4")
-    else:
-        job.write_images(fps)
+    files = SampleFiles(model, numbers, condition, batch, out, grid, between)
+    files.write(length, fps, kind, inputs=[image, mask, prompts])
     if out:
         say(f"Wrote {len(numbers):,} samples to {out}")
     if grid:
         say(f"Wrote {grid}")
-
-
-def _own_rate(model: "Model", gif: bool) -> float:
-    from posthoc.media.video import FASTEST_GIF
-
-    if gif and model.fps > FASTEST_GIF:
-        warn(f"a GIF cannot keep this model's {model.fps:.4g} frames a second. These play at {FASTEST_GIF}.")
-        return FASTEST_GIF
-    return model.fps
-
-
-@dataclass
-class _Job:
-    """Every rank has the whole job, and writes the files of its share of the seeds."""
-
-    model: "Model"
-    seeds: Sequence[int]
-    condition: "Batch"
-    batch: int
-    out: Path | None
-    grid: Path | None
-    between: int | None
-    """The number of interpolated pictures from each seed to the next."""
-
-    @property
-    def is_film(self) -> bool:
-        return bool(self.between and self.grid and self.grid.suffix.lower() in (".gif", ".mp4"))
-
-    @property
-    def numbers(self) -> Sequence[int]:
-        """What the samples' files are named by."""
-        return range(len(self.seeds)) if self.between else self.seeds
-
-    def _part(self, places: range) -> "tuple[Sequence[int], Batch]":
-        part = slice(places.start, places.stop)
-        return self.seeds[part], {key: value[part] for key, value in self.condition.items()}
-
-    def _file(self, seed: int, ending: str = "") -> Path:
-        assert self.out
-        return self.out / f"{seed:06d}{ending}"
-
-    def check_outputs(self, suffix: str, inputs: Sequence[Path | None]) -> None:
-        """Before anything is drawn: earlier samples may be replaced, and nothing else."""
-        from posthoc import distributed, progress
-        from posthoc.media.images import is_marked
-        from posthoc.storage.replacing import check_output
-        from posthoc.tasks.pictures import WritesFiles
-
-        task = self.model.last.task.picture_task
-        endings = task.file_endings if isinstance(task, WritesFiles) else [f".{suffix}"]
-
-        def check() -> None:
-            files = {self._file(seed, end): "--out" for seed in self.numbers if self.out for end in endings}
-            if self.grid in files:
-                raise PosthocError(f"{self.grid} is also the file of a sample. Choose another --grid.")
-            files |= {self.grid: "--grid"} if self.grid else {}
-            folders = [path for path in inputs if path and path.is_dir()]
-            for parent, flag in {path.parent: flag for path, flag in files.items()}.items():
-                if parent.exists() and any(map(parent.samefile, folders)):
-                    raise PosthocError(f"{parent} is a folder of inputs. Choose another {flag}.")
-            present = [path for path in files if path.exists()]
-            for path in present:
-                check_output(path, is_marked, inputs={*inputs} - {*folders}, flag=files[path])
-            if present:
-                more = f" and {len(present) - 1:,} more" if present[1:] else ""
-                progress.message(f"Replacing the earlier {present[0]}{more}.")
-
-        distributed.on_rank0(check)
-
-    def write_images(self, fps: float) -> None:
-        import torch
-
-        from posthoc import distributed, media, progress
-        from posthoc.tasks.pictures import WritesFiles
-
-        task, kept = self.model.last.task.picture_task, []
-
-        def write(sample: "Tensor", source: "Tensor | None", number: int) -> None:
-            if isinstance(task, WritesFiles):
-                task.write_files(sample, source, self._file(number))
-            else:
-                media.save_image(sample, self._file(number, ".png"))
-
-        def write_share() -> None:
-            share = distributed.share_of(len(self.seeds))
-            numbers = iter(self.numbers[share.start : share.stop])
-            with progress.bar("Sampling", len(self.seeds)) as bar:
-                for seeds, sources, samples in self.model.sourced_batches(*self._part(share), self.batch):
-                    for place, sample in enumerate(samples if self.out else ()):
-                        write(sample, None if sources is None else sources[place], next(numbers))
-                    if self.grid:
-                        kept.append(samples)
-                    bar.advance(len(seeds) * distributed.world_size())
-
-        distributed.together(write_share)
-        gathered = [samples for parts in distributed.gather_objects(kept) for samples in parts]
-        if grid := self.grid:
-            distributed.on_rank0(lambda: self._write_grid(torch.cat(gathered), grid, fps))
-
-    def _write_grid(self, images: "Tensor", grid: Path, fps: float) -> None:
-        from posthoc import media
-
-        if self.is_film:
-            media.save_video_grid(images.transpose(0, 1)[None], grid, fps)
-        elif self.between:
-            # A row runs from one seed to the next, which also begins the row below.
-            rows = images.unfold(0, self.between + 2, self.between + 1).movedim(-1, 1)
-            media.save_image_grid(rows.flatten(0, 1), grid, len(rows))
-        else:
-            media.save_image_grid(images, grid)
-
-    def write_clips(self, frames: int, fps: float, kind: str) -> None:
-        """Each file's frames are drawn as it is written, so memory does not grow with their number."""
-        from posthoc import distributed, media, progress
-
-        def segments(places: range) -> "Iterator[Tensor]":
-            seeds, condition = self._part(places)
-            with progress.bar("Frames", frames) as bar:
-                for segment in self.model.segments(seeds, frames, condition, self.batch):
-                    yield segment
-                    bar.advance(segment.shape[2])
-
-        if self.grid and distributed.rank() == 0:
-            media.save_video_grid(segments(range(len(self.seeds))), self.grid, fps)
-        if self.out:
-            share = distributed.share_of(len(self.seeds))
-            for place in progress.each(share, "Sampling", len(share)):
-                media.save_video_grid(
-                    segments(range(place, place + 1)), self._file(self.seeds[place], f".{kind}"), fps
-                )

@@ -26,6 +26,7 @@ from posthoc.search.colours import PUBLISHED_CLIPS, colours_of_files, colours_of
 from posthoc.search.scoring import Judge, Scorer
 from posthoc.tasks.base import Task
 from posthoc.tasks.model import Model
+from posthoc.tasks.pictures import picture_task
 from posthoc.units import parse_count
 
 MODEL_IMAGES = 1000
@@ -135,8 +136,8 @@ def sample_spec(model: Model) -> DataSpec:
 
 def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
     """The `data:` keys that give real pictures the shape of the samples, `spec`."""
-    if isinstance(task.picture_task, ReadsPairs):
-        return task.picture_task.reference_options()
+    if isinstance(reader := picture_task(task), ReadsPairs):
+        return reader.reference_options()
     return {"resolution": (spec.height, spec.width), "channels": spec.channels}
 
 
@@ -148,9 +149,9 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     values = {"path": ref, "frames": spec.frames, "labels": bool(task.spec.label_width), "memory": 0}
     if sources:
         values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
-    elif not isinstance(task.picture_task, ReadsPairs) and size[0] < spec.height:
+    elif not isinstance(picture_task(task), ReadsPairs) and size[0] < spec.height:
         values["source"] = {"resolution": size}
-    elif model.then and isinstance(task.picture_task, ReadsPairs):
+    elif model.then and isinstance(picture_task(task), ReadsPairs):
         raise PosthocError(
             f"{ref} holds real pairs for each stage of this chain alone. Score them one by one."
         )

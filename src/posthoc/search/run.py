@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from posthoc import distributed, progress
 from posthoc.config.run import RunConfig
@@ -45,6 +45,12 @@ DEFAULT_BUDGET = 8000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
+
+
+@runtime_checkable
+class OffersOtherModels(Protocol):
+    def other_models(self) -> dict[str, Model]:
+        """Models that are scored and shown beside this task's own, by their roles. None can win."""
 
 
 def sweep_run(
@@ -146,7 +152,8 @@ class RunSweep:
         weights, chosen = weights_space(run, config), run.chosen - freed
         space = sampler_space(weights, config, model, run.snapshots.times, chosen, panel.by_loss)
         panel.check()
-        others = {role: placed(other, run.device) for role, other in model.task.other_models().items()}
+        offered = model.task.other_models() if isinstance(model.task, OffersOtherModels) else {}
+        others = {role: placed(other, run.device) for role, other in offered.items()}
         compared = {role: Candidate(BASE, calls=other.calls, other=role) for role, other in others.items()}
         space = replace(space, baselines=space.baselines | compared)
         return cls(run, config, data, panel, space, budget, guide, others)

@@ -1,7 +1,7 @@
 """A task: named networks, the phases that train them, and how to sample."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -13,7 +13,6 @@ from posthoc.data.types import Batch, DataSpec
 from posthoc.errors import PosthocError
 from posthoc.schema import Section
 from posthoc.seeding import Noise
-from posthoc.tasks.abilities import Adapts, Compared, Previewed, Steered, StreamsClips
 from posthoc.tasks.settings import SearchSpace
 from posthoc.training.optimizers import OptimizerConfig
 from posthoc.training.phase import Phase, Step
@@ -56,8 +55,11 @@ class Setup:
             )
 
 
-class Task(Steered, StreamsClips, Previewed, Compared, Adapts, ABC):
-    """A subclass needs `phases` and `sample`. What only some tasks can do is in abilities.py."""
+class Task(ABC):
+    """A subclass needs `phases` and `sample`. All else has a default.
+
+    Do not add a method for a few tasks here. Make it a protocol beside its user, as `ReadsSources` is.
+    """
 
     ModelConfig: ClassVar[type[Section]] = Section
     LossConfig: ClassVar[type[Section]] = Section
@@ -70,6 +72,17 @@ class Task(Steered, StreamsClips, Previewed, Compared, Adapts, ABC):
     average_buffers = False
     earliest_stop = 0
     """The sweep prefers stopping points after this sample, for instance because the loss changes there."""
+    snapshot_plain = False
+    """Whether every snapshot time keeps the plain weights in place of averages, as LoRA needs."""
+
+    takes_guide = False
+    """Whether another model of this task can guide `sample`. Its task is then `self.guide`, or None."""
+    image_shape: tuple[int, int, int] | None = None
+    """The shape of the condition's `image`, if `sample` can start from one. `mask` marks what to redraw."""
+    noise_shape: tuple[int, ...] | None = None
+    """The shape of the condition's `start` noise, if `sample` denoises. An `image` then has a `strength`."""
+    source_shape: tuple[int, int, int] | None = None
+    """The shape of the condition's `source`, if `sample` needs a picture to make its own from."""
 
     def __init__(self, setup: Setup) -> None:
         self.spec = setup.spec
@@ -80,11 +93,6 @@ class Task(Steered, StreamsClips, Previewed, Compared, Adapts, ABC):
     def data_defaults(cls, model: Any) -> dict[str, Any]:
         """Values for `data:` keys that are unset, such as the resolution of a pretrained base."""
         return {}
-
-    @classmethod
-    def data_run(cls, model: Any) -> str | None:
-        """A run whose `data:` section stands in, if the config names no data."""
-        return None
 
     @abstractmethod
     def phases(self) -> Sequence[Phase]: ...
@@ -146,7 +154,7 @@ class Task(Steered, StreamsClips, Previewed, Compared, Adapts, ABC):
     def adjust_optimizer(self, network: str, config: OptimizerConfig) -> OptimizerConfig:
         return config
 
-    def after_step(self, phase: Phase, time: int) -> None:
+    def after_step(self, phase: Phase, time: int) -> None:  # noqa: B027
         """Runs without gradients after the phase's optimizer step. `time` is that before the step."""
 
     def facts(self) -> dict[str, Any]:
@@ -166,3 +174,33 @@ class Task(Steered, StreamsClips, Previewed, Compared, Adapts, ABC):
         parameters = self.networks[network].named_parameters(remove_duplicate=False)
         trained = {name for name, parameter in parameters if parameter.requires_grad}
         return {name: tensor for name, tensor in self.own_state(network).items() if name not in trained}
+
+    # Few tasks need the rest. It is here because users' tasks call and override it as part of this class.
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Whether the condition may hold a `caption` for each seed."""
+        return False
+
+    def segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Any, frames: int
+    ) -> Iterator[Tensor]:
+        """Clips of `frames` frames, as pieces like `sample`'s that follow each other in time."""
+        if frames != self.spec.frames:
+            raise PosthocError(f"this model makes clips of {self.spec.frames} frames only.")
+        yield self.sample(seeds, condition, settings)
+
+    def check_sampling(self, settings: Any) -> None:  # noqa: B027
+        """Raises if something that only sampling needs is missing. A run then trains without sampling."""
+
+    def preview(self, seeds: Sequence[int], settings: Any) -> Tensor:
+        return self.sample(seeds, self.condition(seeds), settings)
+
+    def diagnose(self) -> dict[str, float]:
+        """Figures on the averaged weights, which are shown and logged with each preview."""
+        return {}
+
+    def use_base(self, base: Any = None, force: bool = False) -> None:
+        """Check and take up the `Model` `base`, by default the one that the adapter was trained on."""
+        if base is not None:
+            raise PosthocError("this model is not an adapter, so it takes no base.")

@@ -9,6 +9,7 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.seeding import derive_seed
 from posthoc.tasks.base import Task
+from posthoc.tasks.pictures import picture_shape
 
 
 @runtime_checkable
@@ -47,7 +48,7 @@ def check_link(first: Task, settings: Any, second: Task) -> None:
             "One that was trained with data.source can, such as super-resolution."
         )
     spec = first.spec
-    made = _described(first.picture_shape(settings) or (spec.channels, spec.height, spec.width), first)
+    made = _described(picture_shape(first, settings) or (spec.channels, spec.height, spec.width), first)
     if made != (taken := _described(second.source_shape, second)):
         raise PosthocError(f"the first model makes {made}, and the second takes {taken}.")
     if second.spec.frames and not isinstance(second, FollowsClips):

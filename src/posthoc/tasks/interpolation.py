@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import Protocol, runtime_checkable
 
 import torch
+from torch import Tensor
 
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
@@ -11,6 +13,20 @@ from posthoc.methods.editing import slerp
 from posthoc.tasks.base import Task
 from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import check_held
+
+
+@runtime_checkable
+class DrawsOwnNoise(Protocol):
+    """A task whose seeds do not start from `task.noise(seeds).normal("start", ...)`."""
+
+    def start_noise(self, seeds: Sequence[int]) -> Tensor: ...
+
+
+def start_noise(task: Task, seeds: Sequence[int]) -> Tensor:
+    """The unit noise that these seeds start from when the condition has none."""
+    if isinstance(task, DrawsOwnNoise):
+        return task.start_noise(seeds)
+    return task.noise(seeds).normal("start", *task.noise_shape or ())
 
 
 def interpolated(task: Task, seeds: Sequence[int], condition: Batch, between: int) -> tuple[list[int], Batch]:
@@ -33,7 +49,7 @@ def interpolated(task: Task, seeds: Sequence[int], condition: Batch, between: in
         key: value[nearer] if isinstance(value, torch.Tensor) else [value[place] for place in nearer]
         for key, value in condition.items()
     }
-    noise = condition["start"] if "start" in condition else task.start_noise(seeds).cpu()
+    noise = condition["start"] if "start" in condition else start_noise(task, seeds).cpu()
     path["start"] = slerp(noise[before], noise[after], share)
     if (labels := label_vectors(task.spec, condition, len(seeds), share.device)) is not None:
         path["label"] = torch.lerp(labels[before], labels[after], share[:, None])

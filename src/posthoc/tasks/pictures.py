@@ -50,6 +50,30 @@ class WritesFiles(Protocol):
         """Each file must hold `media.images.MARK`, or a later command will not replace it."""
 
 
+@runtime_checkable
+class SizedBySettings(Protocol):
+    """A task whose `image_shape` depends on its sampler's settings, as on a VAE that they name."""
+
+    def picture_shape(self, settings: Any) -> tuple[int, int, int]: ...
+
+
+@runtime_checkable
+class BorrowsPictures(Protocol):
+    """A task whose sources and files are another's, as a student's are its teacher's."""
+
+    @property
+    def picture_task(self) -> Any: ...
+
+
+def picture_task(task: Task) -> Any:
+    """The task that may read sources and write samples in its own way."""
+    return task.picture_task if isinstance(task, BorrowsPictures) else task
+
+
+def picture_shape(task: Task, settings: Any) -> tuple[int, int, int] | None:
+    return task.picture_shape(settings) if isinstance(task, SizedBySettings) else task.image_shape
+
+
 def check_held(count: int, size: int) -> None:
     """Refuse `count` inputs of `size` bytes each, if that is more than should be in memory at once."""
     if count * size > _MOST_HELD:
@@ -165,8 +189,8 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
             "posthoc sample FIRST --then THIS."
         )
     pictures = _of_each_seed(image, seeds, kind)
-    if isinstance(task.picture_task, ReadsSources):
-        return task.picture_task.read_sources(pictures)
+    if isinstance(reader := picture_task(task), ReadsSources):
+        return reader.read_sources(pictures)
     return stacked(pictures, Preparation(*task.source_shape))[0]
 
 
@@ -203,7 +227,7 @@ def start_condition(
         return condition | {"source": _sources(task, seeds, image)}
     if image is None and mask is None and strength is None:
         return condition
-    if (shape := task.picture_shape(settings)) is None:
+    if (shape := picture_shape(task, settings)) is None:
         raise PosthocError("this kind of model cannot start from an image.")
     if image is None:
         raise PosthocError(f"a {'strength' if mask is None else 'mask'} needs the image that it belongs to.")
