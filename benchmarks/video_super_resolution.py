@@ -118,7 +118,9 @@ def main(folder):
     data = folder / "landscapes"
     for name, changes in RUNS.items():
         if not (folder / name).exists():
-            train(folder / name, "video-super-resolution-small", *changes, *UNSWEPT, f"data.path={data}/train")
+            train(
+                folder / name, "video-super-resolution-small", *changes, *UNSWEPT, f"data.path={data}/train"
+            )
     models = {name: posthoc.load(folder / name, std=STD) for name in RUNS}
     windows = clips_in(data / "held-out", EDGE, FRAMES).unfold(2, WINDOW, APART)
     windows = windows.permute(0, 2, 1, 5, 3, 4).flatten(0, 1)

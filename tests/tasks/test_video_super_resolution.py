@@ -131,19 +131,21 @@ def test_it_reads_no_further_ahead_than_it_must(run):
     assert next(numbers) == made + 2
 
 
-def frames_and_size(path):
-    _, height, width, frames, _ = describe_video(Folder(path.parent, [path.name]), path.name, True, True)
-    return frames, height, width
+def frames_size_and_rate(path):
+    _, height, width, frames, _, rate = describe_video(
+        Folder(path.parent, [path.name]), path.name, True, True
+    )
+    return frames, height, width, rate
 
 
 def test_the_command_enlarges_a_video_file_or_another_model_s_clips(cli, runs, run, tmp_path):
-    write_video(tmp_path / "given.mp4", moving_squares(1, 21)[0])
+    write_video(tmp_path / "given.mp4", moving_squares(1, 21)[0], rate=12)
     cli("sample", run, "--seeds", "0", "--image", tmp_path / "given.mp4", "--out", tmp_path / "a").ok()
-    assert frames_and_size(tmp_path / "a/000000.mp4") == (21, 16, 16)
+    assert frames_size_and_rate(tmp_path / "a/000000.mp4") == (21, 16, 16, 12)
     first = runs.trained(*video_gan(tmp_path), "data.resolution=8", "train.samples=8")
     doubling = runs.trained(*video_super_resolution(tmp_path), "data.source.shrink=2", "train.samples=8")
     cli("sample", first, "--then", doubling, "--seeds", "0", "--frames", "37", "--out", tmp_path / "b").ok()
-    assert frames_and_size(tmp_path / "b/000000.mp4") == (37, 16, 16)
+    assert frames_size_and_rate(tmp_path / "b/000000.mp4") == (37, 16, 16, 10)
 
 
 def test_clips_of_several_lengths_are_cut_to_the_shortest(cli, run, tmp_path):
@@ -151,14 +153,14 @@ def test_clips_of_several_lengths_are_cut_to_the_shortest(cli, run, tmp_path):
         write_video(tmp_path / f"given/{frames}.mp4", moving_squares(1, frames)[0])
     result = cli("sample", run, "--seeds", "0-1", "--image", tmp_path / "given", "--out", tmp_path / "out")
     assert "5 to 9 frames" in result.ok().err
-    assert frames_and_size(tmp_path / "out/000001.mp4") == (5, 16, 16)
+    assert frames_size_and_rate(tmp_path / "out/000001.mp4") == (5, 16, 16, 10)
 
 
 def test_it_is_previewed_swept_and_evaluated(cli, runs, arguments, tmp_path, no_plots):
     run = runs.copy(tmp_path / "run", *arguments, "preview.every=48")
     assert [path.suffix for path in (run / "previews").iterdir()] == [".gif"]
     sweep = ["sweep.stds=[0.05]", "sweep.times=[1]", "sweep.budget=32", "sweep.screen_images=4"]
-    cli("sweep", run, *sweep, "sweep.final_images=4", "sweep.pictures=1").ok()
+    cli("sweep", run, *sweep, "sweep.final_images=4", "sweep.pictures=1", "sweep.features=random-video").ok()
     assert json.loads((run / "sweep.json").read_text())["metric"]["name"] == "fit"
     assert "fit" in cli("eval", run, "--ref", run, "--images", "4").ok().out
 

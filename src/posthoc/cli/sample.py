@@ -49,7 +49,7 @@ from posthoc.units import parse_count
 @click.option("--base", metavar="MODEL", help="The model that a style adapter goes on.")
 @click.option("--force-base", is_flag=True, help="Use a base that the adapter was not trained on.")
 @click.option("--frames", metavar="N", help="The length of clips. By default, that in training.")
-@click.option("--fps", type=float, help="Their frame rate. Default: the training data's, or else 25.")
+@click.option("--fps", type=float, help="Their frame rate. Default: the given clip's, the data's, or 25.")
 @click.option(
     "--format", "kind", type=click.Choice(["mp4", "gif"]), help="Of the clips in --out. Default: mp4."
 )
@@ -92,7 +92,7 @@ def command(
     condition |= start_condition(model.task, model.settings, numbers, image, mask, strength)
     if between:
         numbers, condition = interpolated(model.task, numbers, condition, between)
-    files = SampleFiles(model, numbers, condition, batch, out, grid, between)
+    files = SampleFiles(model, numbers, condition, batch, out, grid, between, image)
     files.write(length, fps, kind, inputs=[image, mask, prompts])
     if out:
         say(f"Wrote {len(numbers):,} samples to {out}")

@@ -142,7 +142,7 @@ def _stretched(lines: Tensor, taps: Tensor, factor: int) -> Tensor:
     return fir(extend(lines, 0, len(lines) + 2), taps, 0, up=factor, padding=padding)
 
 
-class _Layer(Magnitude):
+class Layer(Magnitude):
     """A modulated convolution. Without an `activation` it is the colour layer: 1x1, and not demodulated."""
 
     def __init__(
@@ -157,13 +157,13 @@ class _Layer(Magnitude):
 
     def forward(self, x: Tensor, style: Tensor) -> Tensor:
         """`x` is (clips, T, H, W, C), with the condition as its last channels."""
-        scale, weight = self.affine(style).float(), self.weight
+        scale = self.affine(style).float()
         if self.activation is None:
             x = x * everywhere(scale[:, None] * self.inverse(), x)
-            return clamped(F.linear(x, weight.flatten(1) / math.sqrt(x.shape[-1]), self.bias))
+            return clamped(F.linear(x, self.weight.flatten(1) / math.sqrt(x.shape[-1]), self.bias))
         # Both norms cancel in the demodulation. They keep the convolution within the range of 16 bits.
         scale = scale * (scale.square().mean(1, keepdim=True) + EPSILON).rsqrt()
-        weight = weight * weight.square().sum((1, 2, 3), keepdim=True).rsqrt()
+        weight = self.weight * self.weight.square().sum((1, 2, 3), keepdim=True).rsqrt()
         frames = (x * everywhere(scale[:, None] * self.inverse(), x)).flatten(0, 1).movedim(-1, 1)
         y = F.conv2d(frames, weight, padding=self.activation.padding_before).movedim(1, -1)
         variance = (scale[:, None].square() * weight.square().sum((2, 3))).sum(2)
@@ -192,7 +192,7 @@ class AliasFreeGenerator(Tracked):
             is_last = number == len(config.widths)
             activation = None if is_last else _Activation(before, after, config.alias_free)
             inputs, outputs = widths[number] + seen, widths[number + 1]
-            self.layers.append(_Layer(inputs, outputs, config.style_dim, condition, activation))
+            self.layers.append(Layer(inputs, outputs, config.style_dim, condition, activation))
 
     def forward(
         self, latent: Tensor, small: Tensor, with_powers: bool = False
@@ -202,6 +202,7 @@ class AliasFreeGenerator(Tracked):
         windows = small.unfold(2, 2 * self.context + 1, 1).movedim(1, -2).flatten(4)
         style, x, powers = self.mapping(latent), None, []
         for layer in self.layers:
+            assert isinstance(layer, Layer)
             seen = layer.condition(windows)
             x = seen if x is None else torch.cat([x, seen.to(x.dtype)], -1)
             powers += [power(x)] if with_powers else []

@@ -121,7 +121,7 @@ def _files(folder: Any, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path
     return files
 
 
-def _of_each_seed(given: Any, seeds: Sequence[int], kind: str) -> list[Picture]:
+def of_each_seed(given: Any, seeds: Sequence[int], kind: str) -> list[Picture]:
     if _is_folder(given):
         files = _files(given, VIDEO_SUFFIXES if kind == "clip" else IMAGE_SUFFIXES)
         return [files[seed % len(files)] for seed in seeds]
@@ -160,12 +160,12 @@ def _called(mask: Picture) -> str:
 def _pictures(
     shape: tuple[int, int, int], seeds: Sequence[int], image: Pictures, mask: Pictures | None
 ) -> Batch:
-    images = _of_each_seed(image, seeds, "image")
+    images = of_each_seed(image, seeds, "image")
     pixels, sizes = stacked(images, Preparation(*shape))
     if mask is None:
         return {"image": pixels}
     by_name = _is_folder(image) and _is_folder(mask)
-    masks = _masks_by_name(mask, images) if by_name else _of_each_seed(mask, seeds, "mask")
+    masks = _masks_by_name(mask, images) if by_name else of_each_seed(mask, seeds, "mask")
     levels, mask_sizes = stacked(masks, Preparation(1, *shape[1:], background=(0, 0, 0)))
     # One mask for all seeds stays one in memory.
     chosen = (levels if levels.stride(0) else levels[:1])[:, 0] >= 128
@@ -188,7 +188,7 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
             f"this model draws from a given {kind}. Give one as --image, or put a model before it: "
             "posthoc sample FIRST --then THIS."
         )
-    pictures = _of_each_seed(image, seeds, kind)
+    pictures = of_each_seed(image, seeds, kind)
     if isinstance(reader := picture_task(task), ReadsSources):
         return reader.read_sources(pictures)
     return stacked(pictures, Preparation(*task.source_shape))[0]

@@ -15,6 +15,7 @@ from posthoc.media.video import FASTEST_GIF
 from posthoc.storage.replacing import check_output
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import WritesFiles, picture_task
+from posthoc.tasks.source_clips import frame_rate
 
 
 @dataclass
@@ -29,6 +30,8 @@ class SampleFiles:
     grid: Path | None
     between: int | None
     """The number of interpolated pictures from each seed to the next."""
+    image: Path | None = None
+    """What the condition's pictures were read from. Enlarged clips keep the first one's frame rate."""
 
     def write(
         self, frames: int | None, fps: float | None, kind: str | None, inputs: Sequence[Path | None]
@@ -49,9 +52,12 @@ class SampleFiles:
             self._write_images(fps)
 
     def _own_rate(self, kind: str) -> float:
-        fps, is_gif = self.model.fps, kind == "gif" or (self.grid and self.grid.suffix.lower() == ".gif")
+        task, fps = self.model.task, self.model.fps
+        if self.image and task.source_shape and task.spec.frames:
+            fps = frame_rate(self.image, self.seeds[0]) or fps
+        is_gif = kind == "gif" or (self.grid and self.grid.suffix.lower() == ".gif")
         if is_gif and fps > FASTEST_GIF:
-            warn(f"a GIF cannot keep this model's {fps:.4g} frames a second. These play at {FASTEST_GIF}.")
+            warn(f"a GIF cannot keep {fps:.4g} frames a second. These play at {FASTEST_GIF}.")
             return FASTEST_GIF
         return fps
 

@@ -14,7 +14,7 @@ from posthoc.data.files.stores import Folder, Unusable
 from posthoc.data.files.video import describe_video, read_frames
 from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.errors import PosthocError, warn
-from posthoc.tasks.pictures import Picture, check_held, fitted
+from posthoc.tasks.pictures import Picture, check_held, fitted, of_each_seed
 
 
 def read_clips(clips: Sequence[Picture], shape: tuple[int, int, int]) -> Tensor:
@@ -31,6 +31,13 @@ def read_clips(clips: Sequence[Picture], shape: tuple[int, int, int]) -> Tensor:
         )
     check_held(len(clips), frames * prod(shape))
     return torch.stack([read[id(clip)][:, :frames] for clip in clips])
+
+
+def frame_rate(given: Path, seed: int) -> float:
+    """Of the video file that this seed takes from `given`, a file or a folder; 0 if it has none."""
+    (clip,) = of_each_seed(given, [seed], "clip")
+    assert isinstance(clip, Path)
+    return describe_video(Folder(clip.parent, [clip.name]), clip.name, thorough=False, square=True)[5]
 
 
 def _read(clip: Picture, preparation: Preparation, count: int) -> Tensor:

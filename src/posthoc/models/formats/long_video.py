@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from posthoc.errors import PosthocError
-from posthoc.models.formats.long_video_second import log_magnitude, second_stage
+from posthoc.models.formats.long_video_second import FPS, log_magnitude, second_stage
 from posthoc.models.source import Format, Source
 from posthoc.nets.long_video import BILINEAR, OUTPUT_SCALE
 from posthoc.storage.edm2 import Network, pickled_classes, read_module
@@ -19,7 +19,7 @@ from posthoc.tasks.model import Model
 from posthoc.tasks.weights import load_weights
 
 _GENERATOR = "VideoGenerator"
-_TRAINED_FRAMES, FPS = 128, 30
+_TRAINED_FRAMES = 128
 """Upstream's settings, which a pickle does not hold."""
 _NO_DISCRIMINATOR = {"channels": [1, 1], "head": 1}
 """A pickle holds none, so the task gets the smallest."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posthoc.errors import PosthocError
 from posthoc.models.source import Source
-from posthoc.nets.alias_free import AliasFreeGenerator
+from posthoc.nets.alias_free import AliasFreeGenerator, Layer
 from posthoc.nets.long_video import OUTPUT_SCALE
 from posthoc.storage.edm2 import Network
 from posthoc.tasks.model import Model
@@ -103,6 +103,7 @@ def _check_resampling(
     if network.modules["SG3.synthesis"].numbers.get("output_scale") != OUTPUT_SCALE:
         raise PosthocError(f"{path} has an output_scale other than LongVideoGAN's {OUTPUT_SCALE}.")
     for number, (ours, found) in enumerate(zip(generator.layers, layers, strict=True)):
+        assert isinstance(ours, Layer)
         filters = {f"SG3.resamples.{number}.filter": ours.condition.filter}
         size = generator.size
         if activation := ours.activation:
