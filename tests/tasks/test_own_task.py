@@ -52,7 +52,7 @@ class Shrink(nn.Module):
 
 
 class OwnNetwork(NetworkConfig):
-    def network(self, shape, label_dim):
+    def network(self, shape, label_dim, source_channels):
         return Shrink()
 
 
@@ -60,7 +60,7 @@ class Unconditioned(Objective):
     def denoiser(self, network, config):
         return network
 
-    def losses(self, denoiser, clean, label, noise):
+    def losses(self, denoiser, clean, label, noise, source):
         error = (denoiser(clean, torch.ones(len(clean)), label) - clean).square().flatten(1).mean(1)
         return 2 * error, error
 
