@@ -21,7 +21,7 @@ from posthoc.metrics.metric import Samples
 from posthoc.metrics.registry import metric_named
 from posthoc.metrics.statistics import Reference
 
-FRAMES, REAL, SPOILED = 32, 400, 100
+FRAMES, REAL, SPOILED = 32, 300, 64
 TIME = torch.arange(FRAMES)
 
 

@@ -251,6 +251,9 @@ class Launch:
                 f"{run.path} holds another run: {difference}. Undo that to resume it. To start anew from "
                 "its weights, give another --out and networks.NAME.weights."
             )
+        stated = any(own.fps for own in self.config.data.named_sets().values())
+        if stated and data.spec.fps != record["blueprint"]["data"].get("fps"):
+            warn("a run keeps the frame rate that it began with, whatever data.fps says. Sample with --fps.")
         warn_of_edits(run, self.importer.source_digests(self.config.targets()))
         source = Source(str(run.path), run.path, open_base)
         return rebuild(source, sample=self.config.sample, precision=self.config.train.precision)

@@ -81,6 +81,9 @@ def test_the_videos_frame_rate_reaches_previews_the_report_and_samples(cli, run,
         cli("sample", best.parent, "--seeds", 0, "--out", tmp_path).ok()
         assert decoded(tmp_path / "000000.mp4")[1] == rate
     assert "play at 50" in cli("sample", best.parent, "--seeds", 0, "--grid", tmp_path / "a.gif").ok().err
+    resumed = shutil.copytree(run, tmp_path / "run")
+    assert "--fps" in cli("train", *video_gan(run.parent), "data.fps=30", "--out", resumed).ok().err
+    assert posthoc.load(resumed).fps == 10
 
 
 def test_options_that_do_not_fit_are_refused(cli, run, runs, tmp_path):
