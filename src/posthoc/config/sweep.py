@@ -71,7 +71,7 @@ class SweepConfig(Section):
     reference_images: Annotated[PositiveCount, Field(ge=2)] | None = None
 
     budget: PositiveCount | None = None
-    """Images that the search may generate, the final scoring aside. Without a time limit it is 8,000."""
+    """Samples for the search, the final scoring aside. Without a time limit: 8,000 images or 3,000 clips."""
     time_limit: Seconds | None = None
     final_images: Annotated[PositiveCount, Field(ge=4)] = 1000
     """Fresh images for the winner and for each baseline."""

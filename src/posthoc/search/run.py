@@ -41,7 +41,7 @@ from posthoc.search.verdict import Verdict, decide
 from posthoc.storage.lock import sole_writer
 from posthoc.tasks.model import Model
 
-DEFAULT_BUDGET = 8000
+DEFAULT_BUDGET, DEFAULT_CLIP_BUDGET = 8000, 3000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
@@ -95,7 +95,7 @@ def check_sweep(
     """Refuse, before any training, a sweep that could not be run after it."""
     sweep = config.sweep.without_old_defaults(chosen)
     check_scorable(sweep, data, model.task)
-    _budget_of(sweep)
+    _budget_of(sweep, model)
     find_features(sweep.features, importer)
     by_loss = sweep.metric != "auto" and find_metric(sweep.metric, importer).rows == "losses"
     times = [config.train.samples // 2, config.train.samples]
@@ -103,9 +103,10 @@ def check_sweep(
     sampler_space(Space((), {}), sweep, model, times, chosen, by_loss)
 
 
-def _budget_of(config: SweepConfig) -> Budget:
+def _budget_of(config: SweepConfig, model: Model) -> Budget:
     """It refuses one that is too small."""
-    return Budget(config.budget or DEFAULT_BUDGET, FEWEST_IMAGES)
+    usual = DEFAULT_CLIP_BUDGET if model.task.spec.frames else DEFAULT_BUDGET
+    return Budget(config.budget or usual, FEWEST_IMAGES)
 
 
 def _check_out(run: StoredRun, out: Path) -> None:
@@ -143,7 +144,7 @@ class RunSweep:
         config, data = _config_and_data(run, ref)
         model = run.template.with_settings(precision=config.precision or run.template.precision)
         check_scorable(config, data, model.task)
-        budget = _budget_of(config)
+        budget = _budget_of(config, run.template)
         guide = placed(open_base(config.guide), run.device) if config.guide else None
         scorer = Scorer(model, data, config.batch)
         panel = Panel(config, scorer, model, scoring_importer(run, config), metric, features)
