@@ -116,7 +116,7 @@ def pack(out: Path, resolution: Sequence[str], **source: Any) -> None:
     from posthoc.data.pack import pack_path
     from posthoc.data.pack_clips import pack_clips
 
-    sizes = [_config(**source, resolution=size, memory=0) for size in [*resolution] or [None]]
+    sizes = [_config(**source, resolution=size) for size in resolution] or [_config(**source)]
     if out.suffix.lower() != ".zip":
         count, folders = pack_clips(sizes, out)
         for folder in folders:
@@ -124,7 +124,7 @@ def pack(out: Path, resolution: Sequence[str], **source: Any) -> None:
         return
     if len(sizes) > 1:
         raise PosthocError("a zip holds images of one size. Clips of several sizes go to a folder as --out.")
-    dataset = pack_path(sizes[0], out)
+    dataset = pack_path(sizes[0].replace(memory=0), out)
     say(f"{out}: {len(dataset):,} images of {dataset.spec.height}x{dataset.spec.width}")
 
 

@@ -67,8 +67,8 @@ def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
     fps, on_rates = frame_rate(clip_rates(inventory))
     report["notes"] = [*notes, *([note] if note else []), *on_rates]
     dataset = with_shrunk_sources(inventory.dataset(shape, inventory.classes, memory=0), inventory.options)
-    report["output"] = dataset.spec.model_dump(include={"channels", "height", "width", "frames"})
-    report["output"] |= {"fps": round(fps, 3)} if fps else {}
+    output = dataset.spec.model_dump(include={"channels", "height", "width", "frames"})
+    report["output"] = output | ({"fps": round(fps, 3)} if fps else {})
     if source := dataset.spec.source:
         report["source"] = dict(zip(("channels", "height", "width"), source, strict=True))
     return report, _samples(dataset)

@@ -78,9 +78,7 @@ def sweep_run(
         record = sweep.record(search, screen, verdict, folder)
         gallery = gallery_of(trials, search.space, verdict)
         winner, metrics = _with_scores(trials.model(verdict.winner), record), run.folder.read_metrics()
-        clips = min(sweep.config.final_images, _COLOUR_CLIPS)
-        if colours := colours_of_model(winner, sweep.panel.scorer, clips, _COLOUR_CLIPS):
-            record["colour_similarity"] = colours
+        record |= sweep.colours(winner)
         record["seconds"] = round(monotonic() - began, 1)
 
         distributed.on_rank0(
@@ -220,6 +218,16 @@ class RunSweep:
             "facts": facts_of(self.run, self.data),
             "command": self._command(verdict.winner, folder),
         }
+
+    def colours(self, winner: Model) -> Record:
+        """For a model of clips, the record's colour similarity."""
+        count = min(self.config.final_images, _COLOUR_CLIPS)
+        try:
+            colours = colours_of_model(winner, self.panel.scorer, count, _COLOUR_CLIPS)
+        except PosthocError as error:  # Such as an overflow in longer clips, which must not cost the search.
+            warn(f"the report lacks colour similarity: {error}")
+            return {}
+        return {"colour_similarity": colours} if colours else {}
 
     def _cautions(self) -> list[str]:
         panel = self.panel
