@@ -8,6 +8,7 @@ from posthoc.config.sweep import DEFAULT_STDS
 from posthoc.ema.point import BASE, Point
 from posthoc.ema.profiles import PLAIN
 from posthoc.metrics.estimate import Estimate
+from posthoc.models.choice import Curve
 from posthoc.search.engine import Budget, Outcome, Search
 from posthoc.search.record import Recorder
 from posthoc.search.space import LENGTH, TIME, Axis, Candidate, Space, largest_parts, snap_times
@@ -157,6 +158,15 @@ def test_a_finalist_that_fails_a_guard_cannot_win_unless_all_do():
     assert verdict.winner.calls == 8 and "follows its class or prompt less often" in verdict.notes[0]
     verdict = verdict_among({16: 0, 8: 1}, lambda one: 0.1)
     assert verdict.winner.calls == 16 and "no finalist passed" in verdict.notes[0]
+
+
+def test_a_cheap_setting_that_fails_a_guard_is_offered_with_a_warning():
+    verdict = verdict_among({16: 0, 2: 1}, lambda one: 0.1 if one.calls == 2 else -0.1)
+    assert "at 2 calls follows its class or prompt less often" in verdict.notes[0]
+    rows = Recorder(None).rows(verdict.outcomes, 500)
+    curve = Curve.parse({"run": ".", "sample": {}, "curve": [rows[one] for one in verdict.curve]})
+    with pytest.warns(match="within 4 calls follows its class or prompt less often"):
+        assert curve.within(4).calls == 2
 
 
 def test_a_base_that_scores_best_does_not_win_but_is_named():

@@ -9,14 +9,19 @@ from pydantic import ConfigDict, Field
 
 from posthoc.ema.point import Point
 from posthoc.ema.profiles import PLAIN
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.models.run import StoredRun
 from posthoc.schema import Section
 from posthoc.storage.remote import hold, remote_names
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.model import Model
+from posthoc.units import format_calls
 
 SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
+GUARD_NOTES = {
+    "agreement": "follows its class or prompt less often than the plain or tracked weights do",
+    "copies": "makes near-copies of its training images",
+}
 
 
 class _StoredPoint(Section):
@@ -33,6 +38,8 @@ class _Row(_StoredPoint):
     settings: dict[str, Any]
     guide: _StoredPoint | None
     calls: int
+    failed: tuple[str, ...] = ()
+    """The guards that it failed. A cheap setting may, and still be the best at its cost."""
 
 
 class Curve(Section):
@@ -65,6 +72,8 @@ class Curve(Section):
                 f"the cheapest setting that the sweep scored costs {self.curve[0].calls} calls. "
                 f"Run `posthoc sweep --calls {calls}` to search at that cost."
             )
+        for guard in GUARD_NOTES.keys() & rows[-1].failed:
+            warn(f"in the sweep, the best setting within {format_calls(calls)} {GUARD_NOTES[guard]}.")
         return rows[-1]
 
     def model(self, row: _Row, run: StoredRun, open_guide: Callable[[str], Model]) -> Model:

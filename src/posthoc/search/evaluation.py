@@ -146,7 +146,12 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     task, spec = model.task, sample_spec(model)
     assert task.source_shape
     channels, *size = task.source_shape
-    values = {"path": ref, "frames": spec.frames, "labels": bool(task.spec.label_width), "memory": 0}
+    values: dict[str, Any] = {
+        "path": ref,
+        "frames": spec.frames,
+        "labels": bool(task.spec.label_width),
+        "memory": 0,
+    }
     if sources:
         values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
     elif not isinstance(picture_task(task), ReadsPairs) and size[0] < spec.height:

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from posthoc.errors import PosthocError
+from posthoc.models.choice import GUARD_NOTES
 from posthoc.search.engine import Outcome
 from posthoc.search.space import Candidate, Space
+from posthoc.units import format_calls
 
 _MUST_BEAT_THE_NOISE = ("plain", "per group")
 """Averages are the safer choice, and one length the simpler."""
 _ONLY_FOR_COMPARISON = "base"
-_GUARD_NOTES = {
-    "agreement": "follows its class or prompt less often than the plain or tracked weights do",
-    "copies": "makes near-copies of its training images",
-}
 
 FinalMeasure = Callable[[Sequence[Candidate]], Iterable[Outcome]]
 
@@ -98,17 +96,22 @@ def _curve(
 def _notes(verdict: Verdict, space: Space) -> list[str]:
     choice, winner, outcomes = verdict.roles["search"], verdict.winner, verdict.outcomes
     notes = [
-        f"The winner {_GUARD_NOTES[guard]}, and no finalist passed every check. Look at its samples."
+        f"The winner {GUARD_NOTES[guard]}, and no finalist passed every check. Look at its samples."
         for guard in outcomes[winner].failed
     ]
     if winner not in (choice, verdict.roles.get("per group")):
         if (failed := outcomes[choice].failed) and not outcomes[winner].failed:
-            reason = f"on the final samples it {_GUARD_NOTES[failed[0]]}"
+            reason = f"on the final samples it {GUARD_NOTES[failed[0]]}"
         elif outcomes[choice].value <= outcomes[winner].value:
             reason = "on the final samples it tied with a cheaper setting"
         else:
             reason = "it then lost on the final samples"
         notes.append(f"The search chose {choice}, but {reason}.")
+    notes += [
+        f"The best setting at {format_calls(one.calls or 0)} {GUARD_NOTES[guard]}."
+        for one in verdict.curve[:-1]
+        for guard in outcomes[one].failed
+    ]
     base = verdict.roles.get(_ONLY_FOR_COMPARISON)
     if base and not outcomes[winner].score.beats(outcomes[base].score):
         notes.append("The winner is no better than the base that the run started from.")
