@@ -5,6 +5,7 @@ comes from them only if a config names it, or if such a module imports it.
 """
 
 import ast
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -89,7 +90,7 @@ def import_named(name: str, folders: Sequence[Path]) -> ModuleType:
         found = None if top in _admitted else importlib.util.find_spec(top)
         if found is None:
             load(top, places)
-        elif found.origin and _is_own(Path(found.origin)):
+        elif found.origin and _is_own(found.origin):
             _allow_siblings(top, places)
     module = importlib.import_module(name)
     source_digests(module, folders)  # Remembers the files as they are now.
@@ -107,15 +108,17 @@ def import_file(name: str, folders: Sequence[Path]) -> ModuleType:
     return module
 
 
-def _is_own(path: Path) -> bool:
+@functools.cache  # Each launch asks about thousands of modules.
+def _is_own(file: str) -> bool:
+    path = Path(file)
     in_package_store = {"site-packages", "dist-packages"} & set(path.parts)
     return path.suffix == ".py" and not in_package_store and not any(map(path.is_relative_to, _INSTALLED))
 
 
 def own_file(module: object) -> Path | None:
     """The module's source, unless it belongs to Python, to posthoc or to an installed package."""
-    path = Path(str(getattr(module, "__dict__", {}).get("__file__")))
-    return path if _is_own(path) else None
+    file = str(getattr(module, "__dict__", {}).get("__file__"))
+    return Path(file) if _is_own(file) else None
 
 
 def source_digests(module: ModuleType, folders: Sequence[Path]) -> dict[str, str]:
