@@ -153,6 +153,8 @@ def test_a_classifier_goes_by_its_class_names_and_gets_new_statistics(tmp_path, 
         if step % 5 == 0:
             norm.running_mean.fill_(50)
             model.save_pretrained(tmp_path / "run" / f"checkpoint-{step}")
+    with pytest.raises(posthoc.PosthocError, match="Leave out --examples"):
+        posthoc.sweep_checkpoints(tmp_path / "run", tmp_path / "out", data=tmp_path / "images", examples=12)
     record = posthoc.sweep_checkpoints(tmp_path / "run", tmp_path / "out", data=tmp_path / "images")
     assert record["winner"]["recomputed"] and record["winner"]["accuracy"] == 1
     classify = transformers.pipeline("image-classification", str(tmp_path / "out" / "best"))
@@ -191,11 +193,13 @@ def test_a_diffusion_lora_scores_the_same_in_every_form(runs, tmp_path, no_plots
     adapted.merge_and_unload().save_pretrained(tmp_path / "whole" / "checkpoint-5" / "unet")
     for form in ("peft", "diffusers", "kohya", "whole"):
         record = posthoc.sweep_checkpoints(
-            tmp_path / form, tmp_path / f"{form}-out", data=images, base=base, passes=5
+            tmp_path / form, tmp_path / f"{form}-out", data=images, base=base, passes=5, examples=12
         )
         scores.append([row_of(record, role)["score"] for role in ("last checkpoint", "base")])
     np.testing.assert_allclose(scores, [scores[0]] * 4, rtol=1e-5)
     assert abs(scores[0][0] / scores[0][1] - 1) > 1e-3
     pipelines.text_pipeline().load_lora_weights(tmp_path / "kohya-out" / "best.safetensors")
     page = (tmp_path / "kohya-out" / "report.html").read_text()
-    assert "on the same seeds" in page and "a cat" in page
+    assert "on the same seeds" in page and "a cat" in page and "12 draws of noise" in page
+    with pytest.raises(posthoc.PosthocError, match="from 12 to"):
+        posthoc.sweep_checkpoints(tmp_path / "peft", tmp_path / "out", data=images, base=base, examples=0)

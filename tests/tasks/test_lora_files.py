@@ -145,7 +145,9 @@ def test_kohyas_and_ai_toolkits_folders_are_swept_alike(cli, runs, tmp_path, no_
     scores = []
     for trainer in names:
         out = tmp_path / f"{trainer}-out"
-        cli("sweep", tmp_path / trainer, "--data", images, "--base", base, "--out", out).ok()
+        cli(
+            "sweep", tmp_path / trainer, "--data", images, "--base", base, "--examples", 12, "--out", out
+        ).ok()
         rows = json.loads((out / "sweep.json").read_text())["final"]
         scores.append({role: row["score"] for row in rows for role in row["roles"]})
         assert (

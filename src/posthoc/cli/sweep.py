@@ -40,7 +40,12 @@ _FOR_RUNS = ("calls", "budget", "minutes", "features", "feature_size", "ref")
 )
 @click.option("--caption", metavar="TEXT", help="With --data: one caption for all images.")
 @click.option("--score", metavar="FILE.py:NAME", help="Checkpoints: your function of a state dict.")
-@click.option("--examples", type=int, metavar="N", help="With --score: it also takes indices below N.")
+@click.option(
+    "--examples",
+    type=int,
+    metavar="N",
+    help="With --score: it also takes indices below N. With --data: draws of noise, by default 384.",
+)
 @click.option(
     "--confirm", metavar="FILE.py:NAME", help="With --score: the same on other data, for the winner."
 )

@@ -68,7 +68,7 @@ def sweep_checkpoints(
         checkpoints: A trainer's folder, or a callback's snapshots. With `soup`, several runs from one start.
         text: Held-out text for a causal language model or its adapter, in pieces of `context` tokens.
         data: Held-out images. A classifier's `metric` is loss or accuracy. A diffusion model is scored by
-            its loss; `caption` is for images that have none.
+            its loss; `caption` is for images that have none, and `examples` counts the draws of noise.
         score: A function of a state dict, or FILE.py:NAME. `examples` and `confirm` are as for `sweep`.
         command: A program whose last line of output is the score. `{}` stands for a candidate's path.
         maximize: Whether a higher value of `score` or `command` is better.

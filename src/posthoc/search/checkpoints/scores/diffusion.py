@@ -19,7 +19,7 @@ from posthoc.errors import PosthocError, warn
 from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed
-from posthoc.search.checkpoints.scores.base import Score, Trial
+from posthoc.search.checkpoints.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.search.checkpoints.scores.pretrained import peft_errors
 from posthoc.search.gallery import Gallery, asked_of, real_images
 from posthoc.search.scoring import Scorer
@@ -28,7 +28,7 @@ from posthoc.storage.tensors import read_entries
 from posthoc.tasks.finetune import Finetune
 from posthoc.tasks.pipeline import library
 
-_FEWEST_IMAGES, _WANTED_DRAWS = 3, 384
+_FEWEST_IMAGES, _USUAL_DRAWS, _MOST_DRAWS = 3, 384, 10**6
 """The loss varies much with the noise level, so each of few images gets several draws of noise."""
 _PICTURES = 6
 
@@ -50,7 +50,14 @@ class DiffusionScore(Score):
     )
     is_known = True
 
-    def __init__(self, base: str, data: str, caption: str | None, device: torch.device) -> None:
+    def __init__(
+        self, base: str, data: str, caption: str | None, draws: int | None, device: torch.device
+    ) -> None:
+        draws = _USUAL_DRAWS if draws is None else draws
+        if not FEWEST_EXAMPLES <= draws <= _MOST_DRAWS:
+            raise PosthocError(
+                f"--examples is {draws:,}. Give from {FEWEST_EXAMPLES} to {_MOST_DRAWS:,} draws of noise."
+            )
         self._model = open_base(base)
         task = self._model.task
         assert isinstance(task, Finetune)
@@ -71,12 +78,14 @@ class DiffusionScore(Score):
         self._scorer = Scorer(self._model, replace(found, held_out=images))
         _ = self._scorer.held_out  # This encodes the images and captions, before any LoRA is on.
         # Draw d is of image d % count. Other images confirm the winner than chose it.
-        order, rounds = shuffled(count), range(math.ceil(_WANTED_DRAWS / count))
+        order, rounds = shuffled(count), range(math.ceil(draws / count))
         choosing, confirming = order[: count * 2 // 3], order[count * 2 // 3 :]
         self._draws = [n * count + image for part in (choosing, confirming) for n in rounds for image in part]
         self.examples, self._searched = len(self._draws), len(choosing) * len(rounds)
         self.data = f"{data}: {count:,} images, with {self.examples:,} draws of noise in all"
         self.identity = [images.fingerprint(), weights_fingerprint(task.main)]
+        if draws != _USUAL_DRAWS:  # Sweeps that stopped under an earlier release noted none.
+            self.identity.append(draws)
 
     @property
     def searched(self) -> int:

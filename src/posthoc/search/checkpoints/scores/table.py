@@ -20,7 +20,7 @@ from posthoc.tasks.pipeline import INDEX, is_pipeline
 
 _TAKES = {
     "text": ("context",),
-    "data": ("metric", "caption"),
+    "data": ("metric", "caption", "examples"),
     "score": ("maximize", "examples", "confirm", "recompute"),
     "command": ("maximize",),
 }
@@ -73,8 +73,12 @@ class Request:
                 raise PosthocError(
                     f"a diffusion model's checkpoints are scored by loss, not '{self.metric}'."
                 )
-            return DiffusionScore(base or str(like), data, self.caption, device)
+            return DiffusionScore(base or str(like), data, self.caption, self.examples, device)
         if self.caption is None and ("model_type" in config_in(like) or config_in(like, ADAPTER_CONFIG)):
+            if self.examples is not None:
+                raise PosthocError(
+                    "a classifier is scored on each image of --data once. Leave out --examples."
+                )
             return ClassifierScore(like, data, base, self.metric, device)
         raise PosthocError(
             f"{like} is not a transformers image classifier. For a diffusion model or its LoRA, name the "
