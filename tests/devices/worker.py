@@ -1,5 +1,6 @@
 """What the device tests run in the process that has the device."""
 
+import gc
 import io
 import re
 import traceback
@@ -19,6 +20,7 @@ _PLUMBING = re.compile(r"/torch/|/(warnings|simulated|worker|devices)\.py")
 
 
 def prepare(device):
+    gc.set_threshold(50_000)  # As in tests/conftest.py.
     if device == simulated.NAME:
         simulated.install()
 

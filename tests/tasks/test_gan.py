@@ -24,9 +24,9 @@ KINDS = ["gan", "video-gan", "tokenizer"]
 
 
 @pytest.fixture(params=KINDS)
-def arguments(request, tmp_path):
+def arguments(request, tmp_path_factory):
     if on_clips := {"video-gan": video_gan, "long-video": long_video}.get(request.param):
-        return on_clips(tmp_path)
+        return on_clips(tmp_path_factory.getbasetemp())
     return {"gan": GAN, "tokenizer": ADVERSARIAL_TOKENIZER}[request.param]
 
 
@@ -107,8 +107,8 @@ def test_the_discriminator_s_optimizer_makes_up_for_r1(tmp_path, gamma, ratio):
 
 
 @pytest.mark.parametrize("arguments", [*KINDS, "long-video"], indirect=True)
-def test_stopping_at_every_step_changes_no_bit(arguments, tmp_path):
-    whole = train(tmp_path / "whole", *arguments, "train.micro_batch=3")
+def test_stopping_at_every_step_changes_no_bit(arguments, runs, tmp_path):
+    whole = runs.trained(*arguments, "train.micro_batch=3")
     for _ in range(6):
         broken = train(tmp_path / "broken", *arguments, "train.micro_batch=3", "train.time_limit=0.000001")
     assert_same(checkpoint(broken), checkpoint(whole))
@@ -117,8 +117,8 @@ def test_stopping_at_every_step_changes_no_bit(arguments, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [*KINDS, "long-video"], indirect=True)
-def test_accumulation_changes_only_rounding(arguments, tmp_path):
-    whole, split = (train(tmp_path / str(size), *arguments, f"train.micro_batch={size}") for size in (8, 3))
+def test_accumulation_changes_only_rounding(arguments, runs):
+    whole, split = (runs.trained(*arguments, f"train.micro_batch={size}") for size in (8, 3))
     first, ours, theirs = (
         flat(state, "networks/") for state in map(checkpoint, (whole, split, whole), (0, -1, -1))
     )
@@ -181,9 +181,11 @@ def test_the_tokenizer_s_sweep_keeps_to_the_adversarial_part(cli, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_follows_fp32(arguments, tmp_path, precision):
-    runs = [train(tmp_path / kind, *arguments, f"train.precision={kind}") for kind in ("fp32", precision)]
-    exact, rounded = (RunFolder(run).read_metrics()[-1] for run in runs)
+def test_mixed_precision_follows_fp32(arguments, runs, precision):
+    exact, rounded = (
+        RunFolder(runs.trained(*arguments, f"train.precision={kind}")).read_metrics()[-1]
+        for kind in ("fp32", precision)
+    )
     assert rounded["skipped_steps"] == 0
     assert rounded["loss/discriminator"] == pytest.approx(exact["loss/discriminator"], rel=0.1)
 

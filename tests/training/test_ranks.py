@@ -2,12 +2,10 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 from gan_runs import ADVERSARIAL_TOKENIZER, video_gan, video_super_resolution
-from ranks import free_port, run_ranks, try_ranks
+from ranks import free_port, run_ranks, run_together, try_ranks
 from safetensors.torch import load_file
 from tiny import DIGITS, FLOW, STUDENT, assert_same, checkpoint, flat, toy, train
 from token_runs import TOKENIZER
@@ -23,7 +21,7 @@ MUON = [*DIGITS, "optimizer.name=muon", "snapshot.dtype=float32", "checkpoint.ke
 DIT = [*FLOW, "snapshot.dtype=float32", "checkpoint.keep=9"]
 FSDP_BEARS_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 SCRIPT = """
-import json, sys
+import json, shutil, sys
 from pathlib import Path
 from posthoc import distributed
 from posthoc.launch import Launch
@@ -32,7 +30,10 @@ import torch
 torch.compiler.set_stance(force_backend="eager")
 torch._dynamo.config.fail_on_recompile_limit_hit = True
 for out, (recipe, *overrides) in json.loads(sys.argv[1]):
-    Launch.read(recipe, overrides).train(Path(out))
+    if recipe == "copy":
+        distributed.on_rank0(lambda: shutil.copytree(overrides[0], out))
+    else:
+        Launch.read(recipe, overrides).train(Path(out))
 distributed.stop()
 """
 
@@ -85,12 +86,12 @@ def trained(runs, tmp_path_factory):
         ("tokenizer ddp", ADVERSARIAL_TOKENIZER),
         ("ddp", [*TWENTY_STEPS, "train.micro_batch=3"]),
         ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3", HALF]),
+        ("ddp to one", ["copy", folder / "ddp resumed"]),
         ("ddp resumed", [*TWENTY_STEPS, "train.micro_batch=3"]),
-        ("ddp to one", [*TWENTY_STEPS, HALF]),
         ("fsdp", [*TWENTY_STEPS, FSDP, "train.activation_checkpointing=true"]),
         ("fsdp resumed", [*TWENTY_STEPS, FSDP, HALF]),
+        ("fsdp to one", ["copy", folder / "fsdp resumed"]),
         ("fsdp resumed", [*TWENTY_STEPS, FSDP]),
-        ("fsdp to one", [*TWENTY_STEPS, FSDP, HALF]),
         ("one to fsdp", [*TWENTY_STEPS, FSDP]),
         ("muon ddp", MUON),
         ("muon fsdp", [*MUON, FSDP, "train.samples=16"]),
@@ -229,19 +230,12 @@ def test_a_parameter_unused_or_a_gradient_not_finite_on_one_rank(trained):
 
 
 def test_two_nodes_under_torchrun(trained, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
+    launch = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "posthoc", "train", *TWENTY_STEPS, "--out", tmp_path]
-    nodes = [
-        subprocess.Popen([*launch, f"--node-rank={node}", *command], stderr=subprocess.PIPE, text=True)
-        for node in range(2)
-    ]
-    try:
-        errors = [node.communicate(timeout=300)[1] for node in nodes]
-    finally:
-        for node in nodes:
-            node.kill()
-    assert [node.returncode for node in nodes] == [0, 0], errors
+    nodes = [{"PET_NODE_RANK": str(node)} for node in range(2)]  # torchrun's --node-rank
+    statuses, outputs = run_together(nodes, [*launch, *command])
+    assert statuses == [0, 0], outputs
     assert json.loads((tmp_path / "environment.json").read_text())["processes"] == 2
     assert_agrees_with_one_rank(tmp_path, trained / "one")
 
