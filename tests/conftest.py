@@ -24,9 +24,17 @@ FIXTURES = Path(__file__).parents[2] / "shared/fixtures"
 gc.set_threshold(50_000)
 
 
+@pytest.fixture(scope="session")
+def common_folder(tmp_path_factory):
+    """The session's temporary folder, which is the same for all of xdist's workers."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
-    os.environ["POSTHOC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+def private_cache(common_folder):
+    """Workers that share runs must share their encodings too, whose last bits depend on who made them."""
+    os.environ["POSTHOC_CACHE"] = str(common_folder / "posthoc-cache")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,10 +50,9 @@ def seeded():
 
 
 @pytest.fixture(scope="session")
-def runs(tmp_path_factory):
+def runs(common_folder):
     """Tiny runs: `runs.trained(*DIGITS)` to read it, `runs.copy(to, *DIGITS)` to change it."""
-    base = tmp_path_factory.getbasetemp()
-    runs = Runs((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shared-runs")
+    runs = Runs(common_folder / "shared-runs")
     yield runs
     assert runs.changed() == [], "a test wrote into a shared folder, and should take a copy"
 

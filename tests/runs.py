@@ -37,7 +37,6 @@ class Runs:
         """A finished run, not yet swept. The arguments are those of `posthoc train`."""
         arguments = recipe, overrides = str(recipe), tuple(map(str, overrides))
         if arguments not in self._trained:
-            # This also tells each worker's cache that the user named the run's code.
             launch = Launch.read(recipe, overrides)
             settings = repr([launch.config.to_yaml(), sorted(launch.chosen)])
             name = f"run-{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
