@@ -78,20 +78,12 @@ def sum_weights(balance: float) -> tuple[float, float]:
 
 def concatenate(a: Tensor, b: Tensor, balance: float) -> Tensor:
     """Join along channels, so that b has the share `balance` whatever the two widths."""
-    parts, widths = (a, b), (a.shape[1], b.shape[1])
-    factors = [
-        share * math.sqrt(sum(widths) / width)
-        for share, width in zip(sum_weights(balance), widths, strict=True)
-    ]
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return torch.cat(
-            [x if math.isclose(f, 1) else x * f for x, f in zip(parts, factors, strict=True)], dim=1
-        )
-    # Without gradients, the products can be written in their place.
-    joined = a.new_empty(len(a), *a.shape[2:], sum(widths)).movedim(-1, 1)
-    for part, factor, place in zip(parts, factors, joined.split(widths, dim=1), strict=True):
-        torch.mul(part, factor, out=place)
-    return joined
+    width = a.shape[1] + b.shape[1]
+    parts = []
+    for part, share in zip((a, b), sum_weights(balance), strict=True):
+        factor = share * math.sqrt(width / part.shape[1])
+        parts.append(part if math.isclose(factor, 1) else part * factor)
+    return torch.cat(parts, dim=1)
 
 
 class Fourier(nn.Module):
