@@ -26,7 +26,8 @@ train:
   batch: 64
 sample:
   steps: 8
-  sigma_min: 0.02
+  # With so few steps, the sweep prefers to stop early.
+  sigma_min: 0.15
   sigma_max: 20
 sweep:
   budget: 4000

@@ -25,7 +25,7 @@ train:
   batch: 128
 sample:
   steps: 10
-  sigma_min: 0.02
+  sigma_min: 0.08
   sigma_max: 40
 sweep:
   budget: 8000
