@@ -25,11 +25,13 @@ from posthoc.metrics.colour import colour_similarity, compare_curves
 EDGE, CLIPS, STD, LAGS, LONG = 12, 500, 0.05, (1, 8, 32, 64, 128), 608
 UNSWEPT = ("sweep.enabled=false", "score.every=0", "preview.every=0")
 BASELINE = (
-    *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=64k"),
-    # The other's time scales, augmentation and schedule.
+    *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=32k"),
+    # The other's time scales, discriminator, augmentation and schedule.
+    "model.discriminator.blocks=1",
     "model.motion_windows=[48,96,192,384]",
     "loss.augment={color: 0, shift: 0, cutout: 0, stretch: 0}",
     "schedule={kind: cosine, final: 0.2}",
+    "networks.discriminator.optimizer.lr=0.015",
 )
 ON_VIDEO = ("long-video-small", "data.resolution=9x16", "train.samples=6k")
 

@@ -41,6 +41,7 @@ def long_video(folder):
         *(argument for argument in video_gan(folder) if argument.startswith(("data.", "loss."))),
         "data.resolution=8",
         f"model.generator={{noise: {noise}, style_dim: 4, temporal: [4, 4], spatial: [4], enlarging: [1]}}",
+        "model.pyramid=null",
         "model.discriminator={channels: [4, 4, 4], head: 4}",
     ]
 

@@ -116,6 +116,7 @@ def test_what_does_not_fit_is_refused(cli, tmp_path):
         return cli("train", *long_video(tmp_path), *changes, "--check")
 
     check("data.path=digits", "data.frames=null").refused("long-video trains on clips")
+    check("model.pyramid={channels: 4}").refused("takes the place of discriminator")
     check("model.generator.enlarging=[7]").refused("blocks 0 to 2")
     check("model.generator.noise.shortest=99").refused("more than longest")
     for name in "ab":

@@ -11,19 +11,12 @@ model:
     temporal: [48, 32, 32, 16]
     spatial: [16]
     enlarging: [1, 3]
-  discriminator:
-    channels: [16, 32, 64]
-    reach: 1
-    head: 64
+  pyramid: {channels: 32, blocks: 1}
 loss:
   r1_gamma: 0.1
   augment: {color: 0, shift: 0, cutout: 0, stretch: 0}
 optimizer:
-  lr: 0.01
-networks:
-  discriminator:
-    optimizer:
-      lr: 0.025
+  lr: 0.015
 schedule:
   kind: cosine
   final: 0.2

@@ -1,13 +1,15 @@
 """LongVideoGAN's first stage (Brooks et al. 2022): small clips of any length, in which new things appear."""
 
 import math
-from typing import Any
+from typing import Any, Self
 
+from pydantic import model_validator
 from torch import Tensor, nn
 
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.motion import white_noise
+from posthoc.nets.gan import Discriminator, PyramidConfig
 from posthoc.nets.long_discriminator import LongDiscriminator, LongDiscriminatorConfig
 from posthoc.nets.long_video import LongGenerator, LongGeneratorConfig
 from posthoc.schema import Section
@@ -24,6 +26,16 @@ _SEGMENT_FRAMES = 32
 class LongVideoConfig(Section):
     generator: LongGeneratorConfig = LongGeneratorConfig()
     discriminator: LongDiscriminatorConfig = LongDiscriminatorConfig()
+    pyramid: PyramidConfig | None = None
+    """If set, `video-gan`'s discriminator takes the published one's place. It learns in far fewer steps."""
+
+    @model_validator(mode="after")
+    def _has_one_discriminator(self) -> Self:
+        if self.pyramid and self.discriminator != LongDiscriminatorConfig():
+            raise ValueError(
+                "pyramid takes the place of discriminator. Set model.pyramid=null, or change it."
+            )
+        return self
 
 
 class LongVideo(ClipGan):
@@ -41,6 +53,8 @@ class LongVideo(ClipGan):
         return LongGenerator(self.model.generator, self.spec)
 
     def _discriminator(self) -> nn.Module:
+        if self.model.pyramid:
+            return Discriminator(self.model.pyramid, self.spec)
         return LongDiscriminator(self.model.discriminator, self.spec)
 
     def white(self, noise: Noise, frames: range) -> Tensor:
