@@ -49,7 +49,7 @@ def fir(
     nearest = tap.clamp(0, len(taps) - 1)
     matrix = (taps[nearest] * (tap == nearest) * up).to(x.dtype)
     # In the order in which they lie in memory, the dimensions merge without a copy.
-    order = sorted(range(x.ndim), key=lambda one: -x.stride(one))
+    order = sorted(range(x.ndim), key=x.stride().__getitem__, reverse=True)
     stored, place = x.permute(order), order.index(dim % x.ndim)
     outer, inner = stored.shape[:place], stored.shape[place + 1 :]
     if math.prod(inner) == 1:
