@@ -8,7 +8,7 @@ from posthoc.devices import autocast
 from posthoc.methods.objectives import uncertainty_loss, weighted_error
 from posthoc.methods.solvers import SolverConfig, solve
 from posthoc.nets.denoiser import Denoiser
-from posthoc.nets.magnitude import fixed_weights, force_weight_norm
+from posthoc.nets.magnitude import MPLayer, fixed_weights, force_weight_norm
 from posthoc.nets.unet import UNet, UNetConfig
 
 SHAPE = {"channels": 8, "multipliers": (1, 2, 3), "blocks": 1, "attention": (4,), "head_channels": 8}
@@ -103,3 +103,12 @@ def test_network_and_sampler_reproduce_edm2(edm2_fashion):
         lambda x, sigma: network(x, torch.full((len(x),), sigma), label), probe["noise"], SolverConfig()
     )
     assert (sampled - probe["sampled"]).abs().max() < 1e-3
+
+
+def test_a_row_of_zeros_gives_zeros_and_learns():
+    layer = MPLayer(4, 2)
+    layer.weight.data[0] = 0
+    output = layer(torch.randn(3, 4))
+    output.sum().backward()
+    assert output[:, 0].abs().max() < 1e-6
+    assert 0 < layer.weight.grad[0].norm() < torch.inf

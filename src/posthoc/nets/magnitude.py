@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from posthoc.devices import is_sharded, local_part
 
 EPSILON = 1e-4
+_NEARLY_ZERO = 1e-12
+"""Rounding loses it beside any usual weight, and a row of zeros gets a length to divide by."""
 SILU_GAIN = 1 / 0.596
 """Brings SiLU's output back to unit magnitude. Callers fold it into the next layer's weight."""
 
@@ -113,8 +115,9 @@ class MPLayer(nn.Module):
         force_weight_norm(self)
 
     def effective_weight(self, gain: Tensor | float = 1.0) -> Tensor:
-        to_length = _fused_to_length if _learns_eagerly_on_cpu(self.weight) else _ToLength.apply
-        return to_length(self.weight, gain, EPSILON * self.root_fan_in)
+        if _learns_eagerly_on_cpu(self.weight):
+            return _fused_to_length(self.weight + _NEARLY_ZERO, gain, EPSILON * self.root_fan_in)
+        return _ToLength.apply(self.weight, gain, EPSILON * self.root_fan_in)
 
     def weight_for(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """The effective weight in the type and layout of the activations."""
