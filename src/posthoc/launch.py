@@ -345,8 +345,5 @@ def _describe(model: Model, data: Data) -> str:
     )
     items = sum(map(len, data.train.values()))
     classes = f" in {len(spec.classes)} classes" if spec.classes else ""
-    sources = f" from {spec.source[2]}x{spec.source[1]}" if spec.source else ""
-    return (
-        f"{format_count(trained)} trained parameters, "
-        f"{items:,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}{sources}{classes}"
-    )
+    sources = f" from {spec.source[1]}x{spec.source[2]}" if spec.source else ""
+    return f"{format_count(trained)} trained parameters, {items:,} {spec.contents}{sources}{classes}"

@@ -79,7 +79,7 @@ def test_sit_b2_has_the_published_size():
 def test_it_starts_at_zero_and_takes_any_sides_that_patches_divide():
     x = torch.randn(2, 1, 4, 6)
     assert torch.equal(DiT(SMALL, (1, 4, 6), 0)(x, torch.rand(2)), torch.zeros_like(x))
-    with pytest.raises(PosthocError, match=r"sees 5x4.*model\.patch"):
+    with pytest.raises(PosthocError, match=r"sees 4x5.*model\.patch"):
         DiT(SMALL, (1, 4, 5), 0)
 
 

@@ -78,6 +78,14 @@ def test_stages_that_do_not_fit_are_refused(runs, base, enlarger):
         posthoc.load(runs.trained(*DIGITS, "data.resolution=4", "data.labels=false"), then=enlarger)
 
 
+def test_messages_give_the_height_first_as_the_config_does(cli, runs, enlarger):
+    wide = [*DIGITS, "data.resolution=4x8"]
+    assert "images of 4x8" in cli("train", *wide, "--check").ok().out
+    assert "of 4x8 from 2x4" in cli("train", *wide, "data.source.shrink=2", "--check").ok().out
+    with pytest.raises(PosthocError, match="makes 1-channel images of 4x8"):
+        posthoc.load(runs.trained(*wide), then=enlarger)
+
+
 def test_what_cannot_hold_a_chain_refuses_it(cli, base, enlarger, tmp_path):
     chain = [base, "--then", enlarger]
     cli("export", *chain, "--to", "safetensors", "--out", tmp_path / "a.safetensors").refused("chain")
@@ -93,6 +101,7 @@ def test_a_model_that_needs_a_picture_says_so(cli, enlarger, tmp_path):
     cli(*sample, "--class", 3).refused("--image", "--then")
     cli(*sample, "--image", tmp_path / "in.png").refused("--class")
     cli(*sample, "--class", 3, "--image", tmp_path / "in.png", "--strength", 0.5).refused("no strength")
+    cli(*sample, "--class", 3, "--image", tmp_path / "in.mp4").refused("is a video")
 
 
 def test_a_chain_is_scored_at_its_last_size(base, enlarger):

@@ -28,7 +28,7 @@ from posthoc.units import parse_count
 @click.option(
     "--image",
     type=click.Path(path_type=Path),
-    help="An image to start from or to draw from, or a folder whose images the seeds take in turn.",
+    help="An image or video to start from or to draw from, or a folder of them for the seeds in turn.",
 )
 @click.option(
     "--mask",
@@ -73,7 +73,7 @@ def command(
     batch: int,
     **choice: Any,
 ) -> None:
-    """Draw samples from a model folder, a run, or a pickle of EDM or EDM2."""
+    """Draw samples from a run, a model folder, a diffusers pipeline or a published pickle."""
     numbers = parse_seeds(seeds)
     if out is None and grid is None:
         raise PosthocError("say where the samples go: --out DIR, --grid FILE or both.")
@@ -95,6 +95,6 @@ def command(
     files = SampleFiles(model, numbers, condition, batch, out, grid, between, image)
     files.write(length, fps, kind, inputs=[image, mask, prompts])
     if out:
-        say(f"Wrote {len(numbers):,} samples to {out}")
+        say(f"Wrote {len(numbers):,} {'sample' if len(numbers) == 1 else 'samples'} to {out}")
     if grid:
         say(f"Wrote {grid}")

@@ -73,6 +73,12 @@ class DataSpec(Extended):
         """The length of a label as a vector: classes are one-hot."""
         return len(self.classes) or self.label_dim
 
+    @property
+    def contents(self) -> str:
+        """`clips of 36x64`. Messages give the height first, as `data.resolution` takes it."""
+        kind = "clips" if self.frames else "objects' sheets" if self.objects else "images"
+        return f"{kind} of {self.height}x{self.width}"
+
 
 class Dataset(ABC):
     """Numbered items of one shape."""

@@ -67,7 +67,7 @@ def model_card(
     trained = {
         "Task": model.blueprint["task"],
         **rows,
-        "Data": f"{spec.width}x{spec.height} {spec.kind}",
+        "Data": f"{spec.height}x{spec.width} {spec.kind}",
         "Classes": len(spec.classes) or None,
     }
     guide = (

@@ -75,7 +75,7 @@ class DiT(nn.Module):
         if height % patch or across % patch:
             raise PosthocError(
                 f"patches of {patch} need sides divisible by {patch}, and the network sees "
-                f"{across}x{height}. Change data.resolution or model.patch."
+                f"{height}x{across}. Change data.resolution or model.patch."
             )
         self.patch = patch
         self.patch_in = nn.Linear((channels + source_channels) * patch**2, width)

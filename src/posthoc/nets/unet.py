@@ -57,7 +57,7 @@ class UNetShape(Section):
         if height % stride or width % stride:
             raise PosthocError(
                 f"a U-Net of {len(widths)} levels needs sides divisible by {stride}, and the data is "
-                f"{width}x{height}. Change data.resolution, or shorten model.multipliers."
+                f"{height}x{width}. Change data.resolution, or shorten model.multipliers."
             )
         return [(height >> level, width >> level, outputs) for level, outputs in enumerate(widths)]
 

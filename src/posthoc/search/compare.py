@@ -135,7 +135,7 @@ def _check_sizes(entrants: Sequence[Entrant]) -> None:
         with _about(name):
             spec = sample_spec(model)
         kind = f"clips of {spec.frames} frames" if spec.frames else "images"
-        first_of_size.setdefault(f"{spec.width}x{spec.height} {kind}", name)
+        first_of_size.setdefault(f"{spec.height}x{spec.width} {kind}", name)
     if len(first_of_size) > 1:
         found = ", and ".join(f"{name} makes {size}" for size, name in first_of_size.items())
         raise PosthocError(

@@ -47,9 +47,7 @@ def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
         source = run.config.data
         name = source.path or source.target or ", ".join(source.sets)
         classes = f" in {len(spec.classes)} classes" if spec.classes and not task.takes_prompts else ""
-        items = (
-            f"{len(data.reference):,} {'clips' if spec.frames else 'images'} of {spec.width}x{spec.height}"
-        )
+        items = f"{len(data.reference):,} {spec.contents}"
         items += f" at {spec.fps:.4g} frames a second" if spec.fps else ""
         facts["Data"] = f"{name}: {items}{classes}" if name else f"{items}{classes}"
     facts["Trained for"] = f"{format_count(run.snapshots.times[-1])} samples"

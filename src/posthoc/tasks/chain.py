@@ -37,7 +37,7 @@ class LeadsClips(Protocol):
 
 def _described(shape: Sequence[int], task: Task) -> str:
     channels, height, width = shape
-    return f"{channels}-channel {'clips' if task.spec.frames else 'images'} of {width}x{height}"
+    return f"{channels}-channel {'clips' if task.spec.frames else 'images'} of {height}x{width}"
 
 
 def check_link(first: Task, settings: Any, second: Task) -> None:

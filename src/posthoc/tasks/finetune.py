@@ -141,7 +141,7 @@ class Finetune(Task):
             limit = f" and of at most {longest}" if longest else ""
             raise PosthocError(
                 f"{base} needs sides divisible by {stride}{limit}, and the data is "
-                f"{spec.width}x{spec.height}. Change data.resolution."
+                f"{spec.height}x{spec.width}. Change data.resolution."
             )
 
     def facts(self) -> dict[str, Any]:

@@ -40,7 +40,7 @@ def latent_shape(vae: Vae, spec: DataSpec) -> tuple[int, int, int]:
         raise PosthocError(f"the VAE takes {config.in_channels} channels, and the data has {spec.channels}.")
     if spec.height % factor or spec.width % factor:
         raise PosthocError(
-            f"the VAE needs sides divisible by {factor}, and the data is {spec.width}x{spec.height}. "
+            f"the VAE needs sides divisible by {factor}, and the data is {spec.height}x{spec.width}. "
             "Change data.resolution."
         )
     return config.latent_channels, spec.height // factor, spec.width // factor

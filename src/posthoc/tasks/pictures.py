@@ -94,6 +94,8 @@ def fitted(picture: Picture, preparation: Preparation) -> tuple[Tensor, tuple[in
         )
     if not isinstance(picture, str | os.PathLike):
         raise PosthocError(f"a picture is a file or a uint8 tensor, not {type(picture).__name__}.")
+    if Path(picture).suffix.lower() in VIDEO_SUFFIXES:
+        raise PosthocError(f"{picture} is a video, and this model takes an image.")
     try:
         check_size(Path(picture).stat().st_size, MAX_IMAGE_BYTES)
         data = Path(picture).read_bytes()

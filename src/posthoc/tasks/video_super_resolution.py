@@ -101,13 +101,13 @@ class VideoSuperResolution(Gan):
         if not fits or factor.bit_count() != 1:
             raise PosthocError(
                 "video-super-resolution keeps the channels and enlarges by a power of two, and this data "
-                f"goes from {width}x{height} with {channels} to {spec.width}x{spec.height} with "
+                f"goes from {height}x{width} with {channels} to {spec.height}x{spec.width} with "
                 f"{spec.channels}. Change data.resolution or data.source."
             )
         if max(spec.height, spec.width) > _LONGEST_EDGE:
             raise PosthocError(
                 f"video-super-resolution draws at most {_LONGEST_EDGE:,} pixels each way, not "
-                f"{spec.width}x{spec.height}. Lower data.resolution."
+                f"{spec.height}x{spec.width}. Lower data.resolution."
             )
 
     def _generator(self) -> nn.Module:

@@ -55,7 +55,7 @@ class Trait(enum.IntFlag):
 
 def check_pixels(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise Unusable(f"has {width}x{height} pixels; the limit is {MAX_PIXELS:,} in all")
+        raise Unusable(f"has {height}x{width} pixels; the limit is {MAX_PIXELS:,} in all")
 
 
 @cache
