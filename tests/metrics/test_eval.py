@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from tiny import DIGITS
 
 from posthoc import PosthocError, media
 from posthoc.config.scoring import find_metric
@@ -30,6 +31,16 @@ def classed(folder, **levels):
 @pytest.fixture
 def real(tmp_path):
     return classed(tmp_path / "real", ash=100, coal=0, snow=200)
+
+
+def test_a_run_as_the_reference_is_its_data_and_not_its_previews(cli, runs, real, tmp_path):
+    run = runs.trained(*DIGITS)
+    cli("sample", run, "--seeds", "0-7", "--out", tmp_path / "made").ok()
+    of_model = scored(cli, run, "--ref", run, "--images", 8)
+    of_files = scored(cli, tmp_path / "made", "--ref", run)
+    assert of_files["reference_samples"] == of_model["reference_samples"] > 1000
+    assert of_files["frechet"] == pytest.approx(of_model["frechet"])
+    cli("eval", real, "--ref", run).refused("not of the samples' size")
 
 
 def test_classes_are_matched_by_name_and_exchanged_ones_are_seen(cli, real, tmp_path):

@@ -63,7 +63,7 @@ class Fit(Metric):
         return Estimate(float(score.mean()), influence.numpy())
 
     def title(self, reference: Reference, extractor: Extractor | None) -> str:
-        return f"fit to the source ({extractor.name} and pixels)" if extractor else "fit to the source"
+        return f"fit to the source ({extractor.name} and thumbnails)" if extractor else "fit to the source"
 
     def why_not(self, samples: Samples, reference: Reference) -> str | None:
         if not samples.answers:

@@ -163,19 +163,23 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     return open_data(DataConfig.parse(values | reading_options(task, spec)), adjustable=False)
 
 
+def _data_of_run(run: str, samples: DataSpec) -> Data:
+    data = open_run(run, device="cpu").data()
+    ours, theirs = (
+        (one.kind, one.channels, one.frames, one.height, one.width) for one in (samples, data.spec)
+    )
+    if ours != theirs:
+        raise PosthocError(f"the data of {run} is not of the samples' size. Give --ref IMAGES.")
+    return data
+
+
 def scorer_for(model: Model, source: str, batch: int | None = None, sources: Name | None = None) -> Scorer:
     """For real images, which are brought to the samples' size, a run's data, or a file of statistics."""
     if is_statistics(source):
         return Scorer(model, None, batch)
     task, spec = model.task, sample_spec(model)
     if is_run(Path(source)):
-        data = open_run(source, device="cpu").data()
-        ours, theirs = (
-            (one.kind, one.channels, one.frames, one.height, one.width) for one in (spec, data.spec)
-        )
-        if ours != theirs:
-            raise PosthocError(f"the data of {source} is not of the samples' size. Give --ref IMAGES.")
-        return Scorer(model, data, batch)
+        return Scorer(model, _data_of_run(source, spec), batch)
     if task.source_shape:
         return Scorer(model, _real_pairs(model, source, sources), batch)
     labels = bool(task.spec.label_width) and not task.takes_prompts
@@ -209,7 +213,10 @@ def _of_images(
         extractor, reference = stored_reference(source, choice, probe["image"])
     else:
         spec = spec_of(probe["image"].shape[1:])
-        real = open_images(source, (spec.height, spec.width), spec.frames, key == "label")
+        if is_run(Path(source)):
+            real = for_scoring(_data_of_run(source, spec).reference)
+        else:
+            real = open_images(source, (spec.height, spec.width), spec.frames, key == "label")
         extractor = choice.extractor(real.spec)
         reference = reference_of(real, extractor, ref_count, condition=key)
     items = shuffled(len(images))[:count]
