@@ -1,6 +1,8 @@
 """Classes, vector labels and prompts, as networks take them."""
 
+import re
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,33 @@ from torch import Tensor
 
 from posthoc.data.types import Batch, DataSpec
 from posthoc.devices import to_device
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, suggestion
+
+Label = int | str
+"""A class's number or name. Text is a name if a class has that name, and else a number."""
+
+
+def class_numbers(classes: Sequence[str], labels: Any, count: int) -> list[int]:
+    """For `count` seeds, from one `Label` or one for each."""
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if isinstance(labels, str) or not isinstance(labels, Sequence):
+        return [_class_number(classes, labels)] * count
+    if len(labels) != count:
+        raise PosthocError(f"there are {len(labels)} labels for {count} seeds. Give one, or one a seed.")
+    return [_class_number(classes, label) for label in labels]
+
+
+def _class_number(classes: Sequence[str], label: Label) -> int:
+    if not classes:
+        raise PosthocError("this model was trained without classes, so none can be chosen.")
+    if label in classes:
+        return classes.index(label)
+    if not re.fullmatch(r"-?\d{1,18}(\.0)?", str(label)):
+        raise PosthocError(f"this model has no class '{label}'.{suggestion(str(label), classes)}")
+    number = int(str(label).removesuffix(".0"))
+    if not 0 <= number < len(classes):
+        raise PosthocError(f"class {label} is out of range: this model has classes 0 to {len(classes) - 1}.")
+    return number
 
 
 def label_vectors(spec: DataSpec, batch: Batch, count: int, device: torch.device) -> Tensor | None:

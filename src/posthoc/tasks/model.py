@@ -1,11 +1,9 @@
-"""A task with its weights and settings, ready to sample, and the folder that stores it."""
+"""A task with its weights and settings, ready to sample."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,33 +15,18 @@ from posthoc.errors import PosthocError, suggestion
 from posthoc.methods.pixels import NotFinite
 from posthoc.nets.magnitude import fixed_weights
 from posthoc.schema import Section
-from posthoc.storage.atomic import write_json
 from posthoc.storage.hashing import digest, weights_fingerprint
-from posthoc.storage.replacing import replacing
-from posthoc.storage.tensors import write_tensors
-from posthoc.storage.text import config_in
 from posthoc.tasks.base import Task
-from posthoc.tasks.chain import FollowsClips, LeadsClips, check_link, handed_on
+from posthoc.tasks.chain import check_link, handed_on
 from posthoc.tasks.interpolation import interpolated
-from posthoc.tasks.labels import with_prompts
+from posthoc.tasks.labels import Label, class_numbers, with_prompts
+from posthoc.tasks.model_folder import write_model
 from posthoc.tasks.pictures import Pictures, start_condition
+from posthoc.tasks.streaming import stream
 from posthoc.training.allocator import keep_freed_memory
 
-MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
-_UNCHAINED_VERSION = 2
-_PARTS = tuple(f"{part}/{file}" for part in ("guide", "then") for file in ("config.json", "*.safetensors"))
 _THEN = "then."
 _USUAL_FPS = 25
-Label = int | str
-"""A class's number or name. Text is a name if a class has that name, and else a number."""
-
-
-def weights_file(task: Task, network: str) -> str:
-    return "model.safetensors" if network == task.sampled_names[0] else f"{network}.safetensors"
-
-
-def is_model_folder(folder: Path) -> bool:
-    return config_in(folder).get("format") == MODEL_FORMAT
 
 
 @dataclass
@@ -173,7 +156,8 @@ class Model:
             raise PosthocError("give a class or a prompt, not both.")
         if label is not None:
             # A seed equal to the class's number has that class's turn.
-            if not (condition := self.task.condition(self._class_numbers(label, len(seeds)))) and seeds:
+            numbers = class_numbers(self.task.spec.classes, label, len(seeds))
+            if not (condition := self.task.condition(numbers)) and seeds:
                 hint = " Give a prompt." if self.task.takes_prompts else ""
                 raise PosthocError(f"this model takes no class.{hint}")
             return condition
@@ -184,29 +168,6 @@ class Model:
         if not self.task.takes_prompts:
             raise PosthocError("this model was not trained on text, so it takes no prompt.")
         return with_prompts({}, seeds, [prompt] if isinstance(prompt, str) else prompt)
-
-    def _class_numbers(self, labels: Any, count: int) -> list[int]:
-        labels = labels.tolist() if hasattr(labels, "tolist") else labels
-        if isinstance(labels, str) or not isinstance(labels, Sequence):
-            return [self._class_number(labels)] * count
-        if len(labels) != count:
-            raise PosthocError(f"there are {len(labels)} labels for {count} seeds. Give one, or one a seed.")
-        return [self._class_number(label) for label in labels]
-
-    def _class_number(self, label: Label) -> int:
-        classes = self.task.spec.classes
-        if not classes:
-            raise PosthocError("this model was trained without classes, so none can be chosen.")
-        if label in classes:
-            return classes.index(label)
-        if not re.fullmatch(r"-?\d{1,18}(\.0)?", str(label)):
-            raise PosthocError(f"this model has no class '{label}'.{suggestion(str(label), classes)}")
-        number = int(str(label).removesuffix(".0"))
-        if not 0 <= number < len(classes):
-            raise PosthocError(
-                f"class {label} is out of range: this model has classes 0 to {len(classes) - 1}."
-            )
-        return number
 
     def batches(
         self, seeds: Sequence[int], condition: Batch | None = None, batch: int = 64, **settings: Any
@@ -224,7 +185,7 @@ class Model:
 
     def _draw(self, seeds: Sequence[int], condition: Batch) -> tuple[Tensor | None, Tensor]:
         if self.then and self.task.spec.frames:
-            return None, torch.cat([*self._stream(seeds, condition, self.usual_frames(condition))], 2).cpu()
+            return None, torch.cat([*stream(self, seeds, condition, self.usual_frames(condition))], 2).cpu()
         with self.sampling():
             samples = self.task.sample(seeds, condition, self.settings).cpu()
         if self.then is None:
@@ -246,38 +207,8 @@ class Model:
         if frames < 1:
             raise PosthocError(f"frames is {frames}, but it should be at least 1.")
         chosen, parts = self.with_settings(**settings), self._split(seeds, condition, batch)
-        for pieces in zip(*(chosen._stream(*part, frames) for part in parts), strict=True):
+        for pieces in zip(*(stream(chosen, *part, frames) for part in parts), strict=True):
             yield torch.cat([piece.cpu() for piece in pieces])
-
-    def _stream(
-        self, seeds: Sequence[int], condition: Batch, frames: int, sources: Iterator[Tensor] | None = None
-    ) -> Iterator[Tensor]:
-        """The pieces of one batch's clips, through all stages. `sources` are those of the stage before."""
-        task: Any = self.task
-        if sources is not None:
-            pieces = task.follow(seeds, condition, self.settings, sources)
-        else:
-            draw = task.raw_segments if self.then and isinstance(task, LeadsClips) else task.segments
-            pieces = draw(seeds, condition, self.settings, frames + self._frames_lost())
-        pieces = self._while_sampling(pieces)
-        if self.then is None:
-            return pieces
-        return self.then._stream(*handed_on(task, self.then.task, seeds, condition), frames, pieces)
-
-    def _frames_lost(self) -> int:
-        """Later stages use up frames at both ends, as context."""
-        if self.then is None or not isinstance(self.then.task, FollowsClips):
-            return 0
-        return 2 * self.then.task.source_context + self.then._frames_lost()
-
-    def _while_sampling(self, pieces: Iterator[Tensor]) -> Iterator[Tensor]:
-        while True:
-            # Not around the yield, which would switch off the caller's gradients too.
-            with self.sampling():
-                piece = next(pieces, None)
-            if piece is None:
-                return
-            yield piece
 
     def _split(
         self, seeds: Sequence[int], condition: Batch | None, batch: int
@@ -322,22 +253,4 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a model folder, replacing the model that is there."""
-        with replacing(folder, is_model_folder, members=_PARTS, flag="folder") as partial:
-            for name in self.task.sampled_names:
-                if state := self.task.own_state(name):
-                    write_tensors(partial / weights_file(self.task, name), state)
-            if self.guide:
-                self.guide.save(partial / "guide")
-            if self.then:
-                self.then.save(partial / "then")
-            description = {
-                "format": MODEL_FORMAT,
-                "version": MODEL_VERSION if self.then else _UNCHAINED_VERSION,
-                **self.blueprint,
-                "sample": self.settings.model_dump(mode="json"),
-                "precision": self.precision,
-                "origin": self.origin,
-                "has_guide": self.guide is not None,
-                **({"has_then": True} if self.then else {}),
-            }
-            write_json(partial / "config.json", description)
+        write_model(self, folder)

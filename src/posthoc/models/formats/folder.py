@@ -6,7 +6,8 @@ from posthoc.config.blueprint import Blueprint
 from posthoc.models.source import Format, Source
 from posthoc.storage.tensors import read_tensors
 from posthoc.storage.text import check_format, read_json
-from posthoc.tasks.model import MODEL_FORMAT, MODEL_VERSION, Model, is_model_folder, weights_file
+from posthoc.tasks.model import Model
+from posthoc.tasks.model_folder import MODEL_FORMAT, MODEL_VERSION, is_model_folder, weights_file
 from posthoc.tasks.weights import load_weights
 
 

@@ -1,0 +1,48 @@
+"""The folder that stores a model: its weights, its `config.json`, and its guide and later stages."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from posthoc.storage.atomic import write_json
+from posthoc.storage.replacing import replacing
+from posthoc.storage.tensors import write_tensors
+from posthoc.storage.text import config_in
+from posthoc.tasks.base import Task
+
+if TYPE_CHECKING:
+    from posthoc.tasks.model import Model
+
+MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
+_UNCHAINED_VERSION = 2
+_PARTS = tuple(f"{part}/{file}" for part in ("guide", "then") for file in ("config.json", "*.safetensors"))
+
+
+def weights_file(task: Task, network: str) -> str:
+    return "model.safetensors" if network == task.sampled_names[0] else f"{network}.safetensors"
+
+
+def is_model_folder(folder: Path) -> bool:
+    return config_in(folder).get("format") == MODEL_FORMAT
+
+
+def write_model(model: "Model", folder: str | os.PathLike[str]) -> None:
+    with replacing(folder, is_model_folder, members=_PARTS, flag="folder") as partial:
+        for name in model.task.sampled_names:
+            if state := model.task.own_state(name):
+                write_tensors(partial / weights_file(model.task, name), state)
+        if model.guide:
+            model.guide.save(partial / "guide")
+        if model.then:
+            model.then.save(partial / "then")
+        description = {
+            "format": MODEL_FORMAT,
+            "version": MODEL_VERSION if model.then else _UNCHAINED_VERSION,
+            **model.blueprint,
+            "sample": model.settings.model_dump(mode="json"),
+            "precision": model.precision,
+            "origin": model.origin,
+            "has_guide": model.guide is not None,
+            **({"has_then": True} if model.then else {}),
+        }
+        write_json(partial / "config.json", description)

@@ -1,0 +1,43 @@
+"""Clips of any length, a piece at a time, through all stages of a model."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from posthoc.data.types import Batch
+from posthoc.tasks.chain import FollowsClips, LeadsClips, handed_on
+
+if TYPE_CHECKING:
+    from posthoc.tasks.model import Model
+
+
+def stream(model: "Model", seeds: Sequence[int], condition: Batch, frames: int) -> Iterator[Tensor]:
+    """The uint8 pieces of one batch's clips."""
+    task, context = model.task, _context(model.then)
+    draw = task.raw_segments if model.then and isinstance(task, LeadsClips) else task.segments
+    pieces = _while_sampling(model, draw(seeds, condition, model.settings, frames + 2 * context))
+    while stage := model.then:
+        assert isinstance(stage.task, FollowsClips)
+        seeds, condition = handed_on(model.task, stage.task, seeds, condition)
+        pieces = _while_sampling(stage, stage.task.follow(seeds, condition, stage.settings, pieces))
+        model = stage
+    return pieces
+
+
+def _context(stage: "Model | None") -> int:
+    """The frames that this stage and those after it use up at each end."""
+    if stage is None:
+        return 0
+    assert isinstance(stage.task, FollowsClips)
+    return stage.task.source_context + _context(stage.then)
+
+
+def _while_sampling(model: "Model", pieces: Iterator[Tensor]) -> Iterator[Tensor]:
+    while True:
+        # Not around the yield, which would switch off the caller's gradients too.
+        with model.sampling():
+            piece = next(pieces, None)
+        if piece is None:
+            return
+        yield piece
