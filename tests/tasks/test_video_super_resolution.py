@@ -18,7 +18,7 @@ from posthoc.launch import Launch
 from posthoc.methods.pixels import from_pixels, to_pixels
 from posthoc.models.build import build_model
 from posthoc.nets.alias_free import AliasFreeConfig, AliasFreeGenerator
-from posthoc.seeding import Noise
+from posthoc.seeding import Noise, derive_seed
 from posthoc.training.phase import Step
 
 SMALL = torch.randint(256, (2, 3, 41, 4, 4), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -146,6 +146,19 @@ def test_the_command_enlarges_a_video_file_or_another_model_s_clips(cli, runs, r
     doubling = runs.trained(*video_super_resolution(tmp_path), "data.source.shrink=2", "train.samples=8")
     cli("sample", first, "--then", doubling, "--seeds", "0", "--frames", "37", "--out", tmp_path / "b").ok()
     assert frames_size_and_rate(tmp_path / "b/000000.mp4") == (37, 16, 16, 10)
+
+
+def test_a_given_clip_keeps_its_frames_through_two_enlargers(runs, arguments):
+    sizes = [["data.resolution=8"], []]
+    first, second = (
+        runs.trained(*arguments, *size, "data.source.shrink=2", "train.samples=8") for size in sizes
+    )
+    chain, given = posthoc.load(first, then=second), SMALL[:1, :, :5]
+    middle = one_pass(chain, [3], from_pixels(given[:, :, [0, 0, 0, 1, 2, 3, 4, 4, 4]]))
+    expected = one_pass(chain.then, [derive_seed(3, "then")], from_pixels(middle))
+    assert_same_pixels(chain.sample([3], image=given), expected)
+    with pytest.raises(PosthocError, match="has 5 frames, not 6"):
+        chain.sample([3], image=given, frames=6)
 
 
 def test_clips_of_several_lengths_are_cut_to_the_shortest(cli, run, tmp_path):

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from posthoc.data.types import Batch
+from posthoc.errors import PosthocError
+from posthoc.methods.resampling import extend
 from posthoc.tasks.chain import FollowsClips, LeadsClips, handed_on
 
 if TYPE_CHECKING:
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 def stream(model: "Model", seeds: Sequence[int], condition: Batch, frames: int) -> Iterator[Tensor]:
     """The uint8 pieces of one batch's clips."""
     task, context = model.task, _context(model.then)
+    if "source" in condition:
+        condition = condition | {"source": _with_context(condition["source"], frames, context)}
     draw = task.raw_segments if model.then and isinstance(task, LeadsClips) else task.segments
     pieces = _while_sampling(model, draw(seeds, condition, model.settings, frames + 2 * context))
     while stage := model.then:
@@ -31,6 +35,13 @@ def _context(stage: "Model | None") -> int:
         return 0
     assert isinstance(stage.task, FollowsClips)
     return stage.task.source_context + _context(stage.then)
+
+
+def _with_context(given: Tensor, frames: int, context: int) -> Tensor:
+    """A given clip's first and last frame stand in for those that later stages need beyond its ends."""
+    if frames > (length := given.shape[2]):
+        raise PosthocError(f"the clip to enlarge has {length:,} frames, not {frames:,}.")
+    return extend(given, 2, length + 2 * context) if context else given
 
 
 def _while_sampling(model: "Model", pieces: Iterator[Tensor]) -> Iterator[Tensor]:
