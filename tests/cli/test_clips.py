@@ -129,3 +129,12 @@ def test_a_model_is_scored_against_every_stretch_of_the_videos(cli, run):
     assert (colours["lags"], colours["clip_frames"], colours["real"]["clips"]) == (11, 4, 6)
     assert colours["generated"]["mean"] == pytest.approx(colour_similarity(drawn).mean(0).tolist(), abs=0.01)
     assert min(colours["real"]["mean"]) > 0.8 > max(colours["generated"]["mean"][1:])
+
+
+def test_a_model_is_scored_at_another_length_than_it_was_trained_on(run, runs):
+    model = posthoc.load(run)
+    scores = posthoc.evaluate(model, run.parent / "clips", images=4, frames=6)
+    assert (scores["reference_samples"], scores["colour_similarity"]["clip_frames"]) == (6 * 2, 6)
+    assert model.sample([0]).shape[2] == 4
+    with pytest.raises(posthoc.PosthocError, match="any length"):
+        posthoc.evaluate(runs.trained(*GAN), "digits", frames=6)

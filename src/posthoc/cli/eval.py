@@ -29,7 +29,7 @@ _FEATURES = (
 @click.option("--images", metavar="N", help="How many to score. Default: all images, or 1,000 from a model.")
 @click.option("--ref-images", metavar="N", help="How many real images to use. Default: all.")
 @click.option("--resolution", help="Resize and crop IMAGES to this first, as in 64 or 36x64.")
-@click.option("--frames", type=click.IntRange(min=1), help="Read IMAGES as clips of this length.")
+@click.option("--frames", type=click.IntRange(min=1), help="Score clips of this length.")
 @click.option(
     "--save-stats", type=click.Path(path_type=Path, dir_okay=False), help="Write the reference's .npz."
 )

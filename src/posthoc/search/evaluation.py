@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -25,6 +27,7 @@ from posthoc.models.run import is_run
 from posthoc.search.colours import PUBLISHED_CLIPS, colours_of_files, colours_of_model
 from posthoc.search.scoring import Judge, Scorer
 from posthoc.tasks.base import Task
+from posthoc.tasks.chain import FollowsClips, LeadsClips
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import picture_task
 from posthoc.units import parse_count
@@ -87,9 +90,10 @@ def evaluate(
             classes = stored.spec.classes
             _check_rates(stored.spec.fps, real)
             colours = colours_of_files(stored, real, count or PUBLISHED_CLIPS, real_clips)
-        elif resolution or frames:
-            raise PosthocError("--resolution and --frames are for images; a model has its own.")
+        elif resolution:
+            raise PosthocError("--resolution is for images; a model has its own.")
         else:
+            model = model if frames is None else _lasting(model, frames)
             scorer, judge = scorer_against(model, source, choice, ref_count, batch, sources)
             _check_rates(model.task.spec.fps, scorer.real)
             seeds, classes = range(count or MODEL_IMAGES), ()
@@ -99,6 +103,15 @@ def evaluate(
     if save_stats:
         distributed.on_rank0(lambda: save_statistics(judge.reference, Path(save_stats)))
     return scores | {"colour_similarity": colours}
+
+
+def _lasting(model: Model, frames: int) -> Model:
+    """The same networks, with samples of `frames` frames."""
+    if not isinstance(model.task, LeadsClips | FollowsClips):
+        raise PosthocError("--frames is for stored clips, and for models that make clips of any length.")
+    task = copy(model.task)
+    task.spec = task.spec.replace(frames=frames)
+    return replace(model, task=task)
 
 
 def _check_rates(fps: float | None, real: Dataset | None) -> None:
