@@ -147,5 +147,7 @@ def test_eval_finds_pairs_in_a_run_in_two_folders_and_by_shrinking(cli, runs, en
         return json.loads(cli("eval", model, "--images", 32, "--json", "--ref", *reference).ok().out)["fit"]
 
     assert fit(tmp_path / "image") == fit(tmp_path / "image", "--sources", tmp_path / "source") > 0
-    assert fit(model) > 0
+    assert fit(model, "--save-stats", tmp_path / "real.npz") > 0
+    cli("eval", model, "--ref", tmp_path / "real.npz").refused("only statistics")
+    cli("eval", model, "--ref", model, "--sources", tmp_path / "source").refused("Leave out --sources")
     cli("eval", tmp_path / "image", "--ref", "digits", "--sources", tmp_path / "source").refused("--sources")

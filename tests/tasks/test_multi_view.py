@@ -103,7 +103,8 @@ def test_from_a_picture_to_views_and_a_cloud(cli, runs, tmp_path):
     scores = json.loads(cli("eval", first, "--ref", folder(runs), "--images", 8, "--json").ok().out)
     assert "fit" in json.dumps(scores)
     cli("convert", first, "--then", second, "--out", tmp_path / "model").ok()
-    cli("eval", tmp_path / "model", "--ref", folder(runs)).refused("one by one")
+    for reference in (folder(runs), first):
+        cli("eval", tmp_path / "model", "--ref", reference).refused("one by one")
 
 
 def test_a_student_takes_a_picture_and_writes_views_too(cli, runs, tmp_path):

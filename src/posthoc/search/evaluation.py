@@ -154,6 +154,19 @@ def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
     return {"resolution": (spec.height, spec.width), "channels": spec.channels}
 
 
+def _check_pairs(model: Model, ref: str, sources: Name | None) -> None:
+    if is_statistics(ref):
+        raise PosthocError(
+            f"this model draws from a given picture, and {ref} holds only statistics. "
+            "Give real pictures or its run as --ref."
+        )
+    reads_own = isinstance(picture_task(model.task), ReadsPairs)
+    if reads_own and model.then:
+        raise PosthocError("there are real pairs only for each stage of this chain. Score them one by one.")
+    if sources and (reads_own or is_run(Path(ref))):
+        raise PosthocError(f"{ref} has sources of its own. Leave out --sources.")
+
+
 def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     """Without `sources`, the real pictures are shrunk."""
     task, spec = model.task, sample_spec(model)
@@ -169,10 +182,6 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
         values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
     elif not isinstance(picture_task(task), ReadsPairs) and size[0] < spec.height:
         values["source"] = {"resolution": size}
-    elif model.then and isinstance(picture_task(task), ReadsPairs):
-        raise PosthocError(
-            f"{ref} holds real pairs for each stage of this chain alone. Score them one by one."
-        )
     return open_data(DataConfig.parse(values | reading_options(task, spec)), adjustable=False)
 
 
@@ -188,6 +197,8 @@ def _data_of_run(run: str, samples: DataSpec) -> Data:
 
 def scorer_for(model: Model, source: str, batch: int | None = None, sources: Name | None = None) -> Scorer:
     """For real images, which are brought to the samples' size, a run's data, or a file of statistics."""
+    if model.task.source_shape:
+        _check_pairs(model, source, sources)
     if is_statistics(source):
         return Scorer(model, None, batch)
     task, spec = model.task, sample_spec(model)
