@@ -60,6 +60,12 @@ def test_an_average_of_checkpoints_opens_again(cli, tmp_path):
     cli("sample", training, "--out", tmp_path / "clips").refused("G-ema.pkl")
 
 
+def widened(net):
+    net.spatial_input.data = net.spatial_input.data.repeat(1, 1, 1, 1, 1000)
+    for module in net.modules():
+        module.out_width = None
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -68,6 +74,8 @@ def test_an_average_of_checkpoints_opens_again(cli, tmp_path):
         (lambda net: setattr(net.temporal_layers[1], "out_width", 4), "crops 'temporal_layers.1'"),
         (lambda net: setattr(net, "out_height", 10**9), "crops 'video'"),
         (lambda net: setattr(net.temporal_layers[0], "temporal_up", False), "doubles time"),
+        (lambda net: setattr(net.spatial_layers[0].bias_1, "data", torch.ones(4096)), "not of its width"),
+        (widened, "8,192 each way"),
         (lambda net: setattr(net, "output_scale", 1), "scales its output"),
         (lambda net: delattr(net, "temporal_emb"), "temporal_emb"),
         (lambda net: delattr(net.to_rgb, "affine"), "lacks 'to_colors.affine"),

@@ -97,8 +97,12 @@ def first_layer(net):
     [
         (lambda net: setattr(net, "fourfeats", True), "fourfeats"),
         (lambda net: setattr(net, "margin_size", 3), "another size or other filters"),
-        (lambda net: setattr(net, "hr_width", 10**9), "power of two"),
-        (lambda net: net.__dict__.update(hr_width=12 << 20, hr_height=9 << 20), "at most 8,192"),
+        (lambda net: setattr(net, "lr_width", 10**9), "power of two"),
+        (
+            lambda net: setattr(first_layer(net), "weight", nn.Parameter(torch.ones(4096, 1))),
+            "fewer channels",
+        ),
+        (lambda net: net.__dict__.update(hr_width=12 << 20, hr_height=9 << 20), "its last layer"),
         (lambda net: first_layer(net).down_filter.fill_(1 / 12), "another size or other filters"),
         (lambda net: first_layer(net).magnitude_ema.fill_(0), "must be above 0"),
         (lambda net: setattr(net.SG3.synthesis, "output_scale", 1), "output_scale"),

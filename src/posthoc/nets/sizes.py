@@ -5,6 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 MAX_WIDTH = 8192
+MAX_EDGE = 8192
+"""Of a generated frame, in pixels."""
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Depth = Annotated[int, Field(ge=0, le=256)]
 

@@ -17,7 +17,7 @@ from posthoc.methods.pixels import from_pixels, to_pixels
 from posthoc.methods.resampling import crop
 from posthoc.nets.alias_free import AliasFreeConfig, AliasFreeGenerator, enlarged
 from posthoc.nets.long_discriminator import StackedDiscriminator, StackedDiscriminatorConfig
-from posthoc.nets.sizes import Width
+from posthoc.nets.sizes import MAX_EDGE, Width
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.adversary import AdversarialLoss, Adversary
@@ -30,7 +30,6 @@ from posthoc.training.phase import Phase, Step
 _PIXELS_AT_ONCE = 2**17
 """Of the frames that one pass draws when sampling. A layer holds thousands of numbers for each."""
 _MOST_FRAMES_AT_ONCE = 16
-_LONGEST_EDGE = 8192
 
 
 class VideoSuperResolutionConfig(Section):
@@ -104,9 +103,9 @@ class VideoSuperResolution(Gan):
                 f"goes from {height}x{width} with {channels} to {spec.height}x{spec.width} with "
                 f"{spec.channels}. Change data.resolution or data.source."
             )
-        if max(spec.height, spec.width) > _LONGEST_EDGE:
+        if max(spec.height, spec.width) > MAX_EDGE:
             raise PosthocError(
-                f"video-super-resolution draws at most {_LONGEST_EDGE:,} pixels each way, not "
+                f"video-super-resolution draws at most {MAX_EDGE:,} pixels each way, not "
                 f"{spec.height}x{spec.width}. Lower data.resolution."
             )
 

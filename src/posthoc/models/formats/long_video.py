@@ -13,6 +13,7 @@ from posthoc.errors import PosthocError
 from posthoc.models.formats.long_video_second import FPS, log_magnitude, second_stage
 from posthoc.models.source import Format, Source
 from posthoc.nets.long_video import BILINEAR, OUTPUT_SCALE
+from posthoc.nets.sizes import MAX_EDGE
 from posthoc.storage.edm2 import Network, pickled_classes, read_module
 from posthoc.storage.layout import DamagedFile
 from posthoc.tasks.model import Model
@@ -69,6 +70,8 @@ def _first_stage(network: Network, source: Source) -> Model:
     if doubling != temporal[:-1] or network.modules[""].values["output_scale"] != OUTPUT_SCALE:
         raise PosthocError(f"{source.name} doubles time or scales its output otherwise than LongVideoGAN.")
 
+    _check_widths(network, blocks, source.path)
+
     def widths(names: list[str]) -> list[int]:
         return [len(network.tensors[f"{name}.bias_1"]) for name in names]
 
@@ -94,6 +97,15 @@ def _first_stage(network: Network, source: Source) -> Model:
     return model
 
 
+def _check_widths(network: Network, blocks: list[str], path: Path) -> None:
+    """Before anything is built: widths that the stored weights lack could ask for any amount of memory."""
+    widths = [len(network.tensors[f"{name}.bias_1"]) for name in blocks]
+    for name, inputs, outputs in zip(blocks, [widths[0], *widths], widths, strict=False):
+        shapes = [network.tensors[f"{name}.weight_{number}"].shape[:2] for number in (0, 1)]
+        if shapes != [(inputs, inputs), (outputs, inputs)]:
+            raise PosthocError(f"the weights of '{name}' in {path} are not of its width, {outputs:,}.")
+
+
 def _size(network: Network, blocks: list[str], path: Path) -> list[int]:
     """The frames' height and width, if each block gives the size that ours derives from those."""
     sizes = list(network.tensors["spatial_input"].shape[-2:])
@@ -105,6 +117,8 @@ def _size(network: Network, blocks: list[str], path: Path) -> list[int]:
             if math.ceil(size / factor) != sizes[axis]:
                 raise PosthocError(f"{path} crops '{name or 'video'}' otherwise than LongVideoGAN.")
             sizes[axis] = size
+    if max(sizes) > MAX_EDGE:
+        raise PosthocError(f"{path} draws {sizes[1]}x{sizes[0]}, and the most is {MAX_EDGE:,} each way.")
     return sizes
 
 

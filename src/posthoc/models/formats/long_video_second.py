@@ -1,6 +1,7 @@
 """The second stage that LongVideoGAN pickled: a `VideoGenerator` with a child `SG3`."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,25 @@ def second_stage(network: Network, source: Source) -> Model:
             "The released models have none."
         )
     layers = [found for name in network.modules if (found := re.fullmatch(_LAYER, name))]
+    _check_sizes(network, layers, path)
     model = source.build(_blueprint(network, [layer[0] for layer in layers]))
     generator = model.task.main
     assert isinstance(generator, AliasFreeGenerator)
     load_weights(generator, _our_tensors(network, path), path)
     _check_resampling(generator, network, layers, path)
     return model
+
+
+def _check_sizes(network: Network, layers: list[re.Match[str]], path: Path) -> None:
+    """Before anything is built: sizes that the stored layers lack could ask for any amount of memory."""
+    stated = [network.modules[""].numbers[key] for key in ("hr_width", "hr_height")]
+    if stated != [int(layers[-1][2]), int(layers[-1][3])]:
+        raise PosthocError(
+            f"{path} says that it draws {stated[0]:.0f}x{stated[1]:.0f}, and its last layer does not."
+        )
+    for before, layer in pairwise(found[0] for found in layers):
+        if network.tensors[f"{layer}.weight"].shape[1] <= len(network.tensors[f"{before}.weight"]):
+            raise PosthocError(f"the layer {layer} of {path} takes fewer channels than it is given.")
 
 
 def _blueprint(network: Network, layers: list[str]) -> dict[str, Any]:
