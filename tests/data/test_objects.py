@@ -148,3 +148,8 @@ def test_classes_of_six_numbered_pictures_stay_classes(tmp_path):
 def test_options_that_do_not_fit_objects(tmp_path, options, message):
     with pytest.raises(PosthocError, match=message):
         opened(write(tmp_path, files(1)), **options)
+
+
+def test_a_fault_in_captions_without_a_header_is_named_by_its_own_line(cli, tmp_path):
+    write(tmp_path, files(2) | {"caption.csv": "o0,a box\no1,a box, open\n"})
+    cli("data", "check", tmp_path).refused("line 2 of")

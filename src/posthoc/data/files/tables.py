@@ -40,11 +40,14 @@ def find_column(columns: Iterable[str], asked: str | None, usual: Sequence[str],
     return next((by_key[key] for key in map(column_key, [asked] if asked else usual) if key in by_key), None)
 
 
-def parse_table(text: str, name: str, anchors: Sequence[str]) -> Table:
-    """A table of the kind that `name` ends in. A CSV's header is the first line with one of `anchors`."""
-    return (
-        _parse_json_lines(text, name) if name.lower().endswith(".jsonl") else _parse_csv(text, name, anchors)
-    )
+def parse_table(text: str, name: str, anchors: Sequence[str], columns: Sequence[str] = ()) -> Table:
+    """A table of the kind that `name` ends in.
+
+    A CSV's header is the first line with one of `anchors`. If `columns` are given, it needs none.
+    """
+    if name.lower().endswith(".jsonl"):
+        return _parse_json_lines(text, name)
+    return _parse_csv(text, name, anchors, columns)
 
 
 def _parse_json_lines(text: str, name: str) -> Table:
@@ -60,7 +63,7 @@ def _parse_json_lines(text: str, name: str) -> Table:
     return Table(list(spellings.values()), rows)
 
 
-def _find_header(text: str, name: str, anchors: Sequence[str]) -> tuple[int, str]:
+def _find_header(text: str, anchors: Sequence[str]) -> tuple[int, str] | None:
     """The header's line, from 0, and the delimiter that splits it into the most cells."""
     keys = set(map(column_key, anchors))
     found = []
@@ -72,8 +75,7 @@ def _find_header(text: str, name: str, anchors: Sequence[str]) -> tuple[int, str
                 # A title such as "Images" can look like a header of one column; a wider one beats it.
                 found.append((-min(len(filled), 2), number, -len(cells), _DELIMITERS.index(delimiter)))
     if not found:
-        first = text.lstrip().partition("\n")[0][:80]
-        raise PosthocError(f"{name} has no header with a column '{anchors[0]}'. It starts with {first!r}.")
+        return None
     _, number, fewer_cells, delimiter_place = min(found)
     # With one column nothing tells the delimiter, and a comma in a row is part of its text.
     return number, "\x1f" if fewer_cells == -1 else _DELIMITERS[delimiter_place]
@@ -94,10 +96,17 @@ def _records(text: str, name: str, skipped: int, delimiter: str) -> Iterator[tup
         raise PosthocError(f"line {start} of {name} cannot be read ({error}). Check its quotes.") from None
 
 
-def _parse_csv(text: str, name: str, anchors: Sequence[str]) -> Table:
-    skipped, delimiter = _find_header(text, name, anchors)
+def _parse_csv(text: str, name: str, anchors: Sequence[str], columns: Sequence[str]) -> Table:
+    if found := _find_header(text, anchors):
+        skipped, delimiter = found
+    elif columns:
+        # A row begins with a name, so the first delimiter in it is the table's.
+        skipped, delimiter = 0, next((letter for letter in text if letter in _DELIMITERS), ",")
+    else:
+        first = text.lstrip().partition("\n")[0][:80]
+        raise PosthocError(f"{name} has no header with a column '{anchors[0]}'. It starts with {first!r}.")
     records = _records(text, name, skipped, delimiter)
-    header = next(records)[1]
+    header = next(records)[1] if found else list(columns)
     while header and not header[-1]:
         header.pop()
     keys = [key for key in map(column_key, header) if key]

@@ -108,14 +108,7 @@ def find_objects(store: Store, options: SetConfig) -> Listing:
 
 def _read_captions(store: Store, name: str, options: SetConfig, texts: Texts) -> dict[str, str | None]:
     text, where = texts.read(store, name), store.where(name)
-    try:
-        table = parse_table(text, where, _ID_COLUMNS)
-    except PosthocError as error:
-        if "has no header" not in str(error):
-            raise
-        # CRM needs no header. An id holds no delimiter, so the first one found is the table's.
-        delimiter = next(iter(re.findall("[,;\t|]", text[:1000])), ",")
-        table = parse_table(f"id{delimiter}caption\n{text}", where, _ID_COLUMNS)
+    table = parse_table(text, where, _ID_COLUMNS, columns=("id", "caption"))
     key = find_column(table.columns, None, _ID_COLUMNS, where) or ""
     caption = find_column(table.columns, options.caption_column, CAPTION_COLUMNS, where) or ""
     return {row[key]: as_caption(row.get(caption)) for _, row in table.rows if key in row}
