@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from datafiles import write
 from pipelines import pictures
 from safetensors.numpy import load_file
 from snapshotfiles import record_run
@@ -90,6 +91,11 @@ CASES = {
         "data pack photos --resolution 8 --out out/packed.zip",
         "out/packed.zip",
         earlier="data pack photos --resolution 4 --out out/packed.zip",
+    ),
+    "data pack of clips": Case(
+        "data pack clips --frames 2 --resolution 8 --resolution 4 --out out/clips",
+        "out/clips",
+        earlier="data pack clips --frames 2 --resolution 2 --out out/clips",
     ),
 }
 
@@ -167,6 +173,7 @@ def folder(runs, tmp_path, monkeypatch):
     runs.copy(folder / "run", *DIGITS)
     record_run(folder / "snapshots", steps=40)
     pictures(folder / "photos")
+    write(folder / "clips", {f"{clip}/{time}.png": 50 * clip + time for clip in (0, 1) for time in (0, 1)})
     for name in USERS_FILES:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(f"My own {name}")
