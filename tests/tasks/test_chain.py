@@ -93,6 +93,7 @@ def test_what_cannot_hold_a_chain_refuses_it(cli, base, enlarger, tmp_path):
     assert torch.equal(posthoc.load(tmp_path / "all").sample(SEEDS), by_hand(base, enlarger))
     cli("train", "digits-distill", f"model.teacher={tmp_path / 'all'}", "data.path=digits").refused("chain")
     cli("convert", *chain, "--out", base / "chain").refused("inside the input")
+    cli("convert", *chain, "--heads", 4, "--out", tmp_path / "both").refused("--heads")
 
 
 def test_a_model_that_needs_a_picture_says_so(cli, enlarger, tmp_path):

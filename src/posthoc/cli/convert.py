@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from posthoc.cli.terminal import say
+from posthoc.errors import PosthocError
 
 _NEEDED = ("nnet_ema.pth", "adapter.pth", "config.json", "diffusion_pytorch_model.*", "vqvae/*", "movq/*")
 
@@ -32,6 +33,9 @@ def command(source: str, out: Path, then: tuple[str, ...], **given: Any) -> None
     from posthoc.storage.replacing import check_apart
 
     if then:
+        if unused := [key for key, value in given.items() if value and key != "base"]:
+            flag = unused[0].replace("_", "-")
+            raise PosthocError(f"--{flag} is for one checkpoint. Convert that first, and then the chain.")
         check_apart(out, [source, *then])
         model = load(source, base=given["base"], then=then, device="cpu")
     else:
