@@ -131,6 +131,7 @@ def test_a_model_is_scored_against_every_stretch_of_the_videos(cli, run):
     assert min(colours["real"]["mean"]) > 0.8 > max(colours["generated"]["mean"][1:])
 
 
+@pytest.mark.filterwarnings("ignore:a small sample")
 def test_a_model_is_scored_at_another_length_than_it_was_trained_on(run, runs):
     model = posthoc.load(run)
     scores = posthoc.evaluate(model, run.parent / "clips", images=4, frames=6)
