@@ -35,6 +35,8 @@ from posthoc.seeding import derive_seed
 RUNS = {"enlarger": [], "enlarger-uncorrupted": ["loss.corruption.probability=0"]}
 WINDOW, APART, SMALL, LONG = 6, 30, (12, 12), 600
 """Each held-out clip gives several windows. Their middle two frames are scored."""
+STILL = 2
+"""The most levels, of 255, by which a pixel changes that counts as still."""
 
 
 def bilinear(small):
@@ -46,7 +48,11 @@ def psnr(ours, theirs):
 
 
 def change(clips):
-    return clips.float().diff(dim=2).abs().mean()
+    return clips.float().diff(dim=2).abs()
+
+
+def relative_change(clips, real):
+    return change(clips).mean() / change(real).mean()
 
 
 def distance_from(real):
@@ -70,23 +76,32 @@ def on_held_out(models, real, small, distance):
     middle, table = crop(small, 2, 2), []
     sets = {"real": real, "bilinear": bilinear(middle)}
     sets |= {name: followed(model, small) for name, model in models.items()}
+    still = (change(real).amax(1, keepdim=True) <= STILL).expand(-1, 3, -1, -1, -1)
     for name, clips in sets.items():
-        figures = psnr(shrunk(clips, SMALL), middle), psnr(clips, real), change(clips) / change(real)
+        figures = [psnr(shrunk(clips, SMALL), middle), psnr(clips, real), relative_change(clips, real)]
+        figures += [change(clips)[still].mean(), change(clips)[~still].mean()]
         table.append([name, f"{distance(clips).value:.4f}", *(f"{figure:.2f}" for figure in figures)])
-    say_table(["", "distance", "dB from input", "dB from real", "change over real"], table)
+    say_table(
+        ["", "distance", "dB from input", "dB from real", "change over real", "where still", "elsewhere"],
+        table,
+    )
     return torch.cat([clips[::97, :, 0][:10] for clips in sets.values()])
 
 
 def chained(first, models, real, distance):
-    seeds = range(len(real))
-    small = first.sample(seeds, frames=WINDOW)
-    sets = {"bilinear": bilinear(crop(small, 2, 2))}
-    sets |= {name: first.followed_by(model).sample(seeds, frames=2) for name, model in models.items()}
+    """All enlargers get the same clips of the first stage, unrounded as in a chain."""
+    with first.sampling():
+        batches = torch.arange(len(real)).split(50)
+        pieces = (first.task.raw_segments(seeds.tolist(), {}, first.settings, WINDOW) for seeds in batches)
+        small = torch.cat([torch.cat([*clips], 2) for clips in pieces])
+    sets = {"bilinear": bilinear(to_pixels(crop(small, 2, 2)))}
+    sets |= {name: followed(model, small) for name, model in models.items()}
     scores = {name: distance(clips) for name, clips in sets.items()}
-    table = [[name, f"{scores[name].value:.4f}", f"{change(sets[name]) / change(real):.2f}"] for name in sets]
+    table = [[name, f"{scores[name].value:.4f}", f"{relative_change(sets[name], real):.2f}"] for name in sets]
     say_table(["after the first stage", "distance", "change over real"], table)
-    difference = scores["enlarger"] - scores["enlarger-uncorrupted"]
-    print(f"with the corruption, less without: {difference.value:.4f} +- {difference.margin:.4f}")
+    corrupted = [name for name in models if name != "enlarger-uncorrupted"][-1]
+    difference = scores[corrupted] - scores["enlarger-uncorrupted"]
+    print(f"{corrupted}, less the one without corruption: {difference.value:.4f} +- {difference.margin:.4f}")
     return torch.cat([clips[:10, :, 0] for clips in sets.values()])
 
 
@@ -122,12 +137,17 @@ def main(folder):
                 folder / name, "video-super-resolution-small", *changes, *UNSWEPT, f"data.path={data}/train"
             )
     models = {name: posthoc.load(folder / name, std=STD) for name in RUNS}
+    # Where the second run was stopped early, it is compared with the first at the same sample.
+    equal = models["enlarger-uncorrupted"].origin["samples"]
+    if equal != models["enlarger"].origin["samples"]:
+        models[f"enlarger at {equal:,}"] = posthoc.load(folder / "enlarger", std=STD, at=equal)
     windows = clips_in(data / "held-out", EDGE, FRAMES).unfold(2, WINDOW, APART)
     windows = windows.permute(0, 2, 1, 5, 3, 4).flatten(0, 1)
     real = crop(windows, 2, 2)
     distance, first = distance_from(real), posthoc.load(folder / "long-video", std=STD)
     rows = on_held_out(models, real, shrunk(windows, SMALL), distance), chained(first, models, real, distance)
-    media.save_image_grid(F.interpolate(torch.cat(rows), scale_factor=3), folder / "enlarged.png", rows=7)
+    pictures = F.interpolate(torch.cat(rows), scale_factor=2)
+    media.save_image_grid(pictures, folder / "enlarged.png", rows=len(pictures) // 10)
     seam = largest_seam(first, models["enlarger"])
     print(f"segments differ from one pass of {LONG} frames by at most {seam:.1e}")
     save_long_clips(first.followed_by(models["enlarger"]), folder)
