@@ -137,5 +137,7 @@ def test_a_model_is_scored_at_another_length_than_it_was_trained_on(run, runs):
     scores = posthoc.evaluate(model, run.parent / "clips", images=4, frames=6)
     assert (scores["reference_samples"], scores["colour_similarity"]["clip_frames"]) == (6 * 2, 6)
     assert model.sample([0]).shape[2] == 4
+    with pytest.raises(posthoc.PosthocError, match="at least 1"):
+        posthoc.evaluate(model, run.parent / "clips", frames=0)
     with pytest.raises(posthoc.PosthocError, match="any length"):
         posthoc.evaluate(runs.trained(*GAN), "digits", frames=6)

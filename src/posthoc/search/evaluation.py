@@ -109,6 +109,8 @@ def _lasting(model: Model, frames: int) -> Model:
     """The same networks, with samples of `frames` frames."""
     if not isinstance(model.task, LeadsClips | FollowsClips):
         raise PosthocError("--frames is for stored clips, and for models that make clips of any length.")
+    if frames < 1:
+        raise PosthocError(f"frames is {frames}, but it should be at least 1.")
     task = copy(model.task)
     task.spec = task.spec.replace(frames=frames)
     return replace(model, task=task)
