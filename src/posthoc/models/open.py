@@ -145,7 +145,8 @@ def load(
         opened = run.model(run.point(std, at))
     else:
         raise PosthocError(
-            f"{model} is a single model. Only a run has other lengths and times to choose from."
+            f"{model} is a single model, or another trainer's folder. Only a run has other lengths and times "
+            "to choose from. `posthoc reconstruct` averages other trainers' checkpoints."
         )
     other_base = base if base != opened.blueprint["model"].get("base") else None
     placed(opened, place).task.use_base(open_base(other_base) if other_base else None, force_base)
