@@ -23,6 +23,8 @@ from posthoc.data.sources import open_data
 from posthoc.metrics.colour import colour_similarity, compare_curves
 
 EDGE, CLIPS, STD, LAGS, LONG = 12, 500, 0.05, (1, 8, 32, 64, 128), 608
+EQUAL_TIME = "10k"
+"""The samples that `long-video` has seen in the CPU time that the baseline takes."""
 UNSWEPT = ("sweep.enabled=false", "score.every=0", "preview.every=0")
 BASELINE = (
     *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=32k"),
@@ -33,7 +35,7 @@ BASELINE = (
     "schedule={kind: cosine, final: 0.2}",
     "networks.discriminator.optimizer.lr=0.015",
 )
-ON_VIDEO = ("long-video-small", "data.resolution=9x16", "train.samples=6k")
+ON_VIDEO = ("long-video-small", "data.resolution=9x16", "train.samples=3200")
 
 
 def clips_in(folder, resolution, frames):
@@ -71,7 +73,9 @@ def compare(folder):
     for name, arguments in runs.items():
         if not (folder / name).exists():
             train(folder / name, *arguments, *UNSWEPT, f"data.path={data / 'train'}")
-        sets[name] = posthoc.load(folder / name, std=STD).sample(range(CLIPS), frames=FRAMES, batch=16)
+    for name, at in (("long-video", None), ("video-gan", None), ("long-video", EQUAL_TIME)):
+        model = posthoc.load(folder / name, std=STD, at=at)
+        sets[f"{name} at {at or 'its end'}"] = model.sample(range(CLIPS), frames=FRAMES, batch=16)
     curves, table = {name: colour_similarity(clips) for name, clips in sets.items()}, []
     for name, clips in sets.items():
         gap = compare_curves(curves[name], curves["real, held out"])["gap"]
@@ -80,7 +84,8 @@ def compare(folder):
     say_table(["", *(f"lag {lag}" for lag in LAGS), "gap", "pixels a frame", "change from panning"], table)
     seam = largest_seam(posthoc.load(folder / "long-video", std=STD))
     print(f"segments differ from one pass of {LONG} frames by at most {seam:.1e}")
-    save_strips(torch.cat([clips[:3] for clips in sets.values()]), folder / "long-video.png", every=8)
+    shown = torch.cat([clips[:3] for clips in list(sets.values())[:3]])
+    save_strips(shown, folder / "long-video.png", every=8)
 
 
 def look_at_video(folder, videos):
