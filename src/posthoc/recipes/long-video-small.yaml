@@ -23,3 +23,7 @@ schedule:
 train:
   samples: 16k
   batch: 4
+preview:
+  count: 16
+sweep:
+  budget: 3000
