@@ -8,7 +8,8 @@ posthoc train objects data.path=data/objects --out runs/plain \\
 posthoc train objects-maps data.path=data/objects --out runs/maps
 python benchmarks/multi_view.py runs/views --apart runs/apart --plain runs/plain --maps runs/maps
 
-Every model is its run's last weights with the recipe's sampler, so that no sweep favours one.
+Every model is its run's last weights with the recipe's sampler, so that no sweep favours one. Run this
+before sweeping them.
 """
 
 import argparse
@@ -45,7 +46,8 @@ def drawn(run, sources):
 
 
 def show(name, values):
-    print(f"  {name:<58} {values.mean():.3f} +- {values.std() / len(values) ** 0.5:.3f}")
+    """The mean over objects, with its 95% interval."""
+    print(f"  {name:<58} {values.mean():.3f} +- {1.96 * values.std() / len(values) ** 0.5:.3f}")
 
 
 def silhouettes(sheets):
