@@ -135,7 +135,9 @@ def test_a_difference_within_the_noise_is_a_tie_and_a_real_one_is_not():
 def test_a_choice_that_fails_on_fresh_seeds_loses_to_a_baseline():
     record = record_of(lambda one: -float(one.point.std == 0.2), lambda one: -float(one.point.std == 0.05))
     assert record["winner"]["roles"] == ["tracked 0.05"]
-    assert "The search chose std 0.2" in record["notes"][0]
+    assert "The search chose std 0.2" in record["notes"][0] and "then lost" in record["notes"][0]
+    close = record_of(lambda one: -float(one.point.std == 0.2), lambda one: 0.01 * (one.point.std == 0.2))
+    assert close["final"][1]["tie"] and "within the noise" in close["notes"][0]
 
 
 def verdict_among(scores, excess=None, baselines=None):

@@ -104,8 +104,10 @@ def _notes(verdict: Verdict, space: Space) -> list[str]:
             reason = f"on the final samples it {GUARD_NOTES[failed[0]]}"
         elif outcomes[choice].value <= outcomes[winner].value:
             reason = "on the final samples it tied with a cheaper setting"
-        else:
+        elif outcomes[winner].score.beats(outcomes[choice].score):
             reason = "it then lost on the final samples"
+        else:
+            reason = "on the final samples it was behind the winner, within the noise"
         notes.append(f"The search chose {choice}, but {reason}.")
     notes += [
         f"The best setting at {format_calls(one.calls or 0)} {GUARD_NOTES[guard]}."
