@@ -125,9 +125,11 @@ class Scorer:
         return condition_key(self.condition([0]))
 
     def _encode_conditions(self, seeds: range) -> Tensor | None:
+        if self.condition_key is None:
+            return None
         parts = [seeds[at : at + _CONDITIONS_AT_ONCE] for at in range(0, len(seeds), _CONDITIONS_AT_ONCE)]
         encoded = [condition_of(self.condition(part)) for part in parts]
-        return None if encoded[0] is None else torch.cat([part for part in encoded if part is not None])
+        return torch.cat([part for part in encoded if part is not None])
 
     def judge(
         self,
