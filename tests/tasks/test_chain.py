@@ -58,6 +58,15 @@ def test_a_stored_chain_samples_as_its_stages_do(cli, base, enlarger, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "chain"]
 
 
+def test_inspect_describes_every_stage(cli, base, enlarger, tmp_path):
+    posthoc.load(base, then=enlarger).save(tmp_path)
+    first = json.loads(cli("inspect", tmp_path, "--json").ok().out)["model"]
+    alone = json.loads(cli("inspect", tmp_path / "then", "--json").ok().out)["model"]
+    assert first["then"] == alone
+    assert (first["task"], alone["task"], alone["then"]) == ("diffusion", "diffusion", None)
+    assert first["parameters"] != alone["parameters"]
+
+
 def test_only_a_chain_is_closed_to_readers_that_would_drop_its_second_stage(base, enlarger, tmp_path):
     posthoc.load(base, then=enlarger).save(tmp_path)
     versions = [

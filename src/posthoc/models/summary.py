@@ -1,6 +1,7 @@
 """What `posthoc inspect` tells of a run, a folder of snapshots or one weight file, as plain values."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from posthoc.checkpoints.opening import holds_weights
@@ -27,7 +28,14 @@ def describe(name: str, **options: Any) -> dict[str, Any]:
     if not prefixes and not facts:
         if not holds_weights(path):
             raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
-        return {"model": describe_model(path, how)}
+        return {"model": _model_folder(path, how)}
     sets = [SnapshotSet.open(path, **options | {"prefix": prefix}) for prefix in prefixes]
     facts["left_out"] = [{"name": item.path.name, "reason": item.reason} for item in survey.left_out]
     return facts | {"snapshot_sets": [one.despite_damage(partial(describe_snapshots, one)) for one in sets]}
+
+
+def _model_folder(path: Path, how: ReadOptions) -> dict[str, Any]:
+    """A chain's next stage is described as `then`."""
+    config = config_in(path)
+    then = _model_folder(path / "then", how) if config.get("has_then") else None
+    return {"task": config.get("task"), **describe_model(path, how), "then": then}

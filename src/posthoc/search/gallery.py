@@ -121,7 +121,7 @@ def real_images(scorer: Scorer, count: int) -> Tensor | None:
     """Of the same class or caption as the sample in each place, where one is found."""
     if scorer.real is None or scorer.real.spec.kind != "pixels":
         return None
-    if "source" in scorer.condition([0]):
+    if scorer.takes_sources:
         return scorer.pairs.pictures(range(count))
     real, key = for_scoring(scorer.real), scorer.condition_key
     wanted = _conditions(scorer.condition(range(count)), key)

@@ -102,13 +102,17 @@ class Scorer:
     def _order(self) -> list[int]:
         return shuffled(len(self.real or ()))
 
+    @property
+    def takes_sources(self) -> bool:
+        return self._task.source_shape is not None
+
     @cached_property
     def pairs(self) -> RealPairs:
         return RealPairs(self._task, self.real, self.data.held_out if self.data else None, SEARCH_SEEDS)
 
     def condition(self, seeds: Sequence[int]) -> Batch:
         task, real = self._task, self.real
-        if task.source_shape:
+        if self.takes_sources:
             return self.pairs.condition(seeds)
         key = "caption" if task.takes_prompts else "label" if task.spec.label_dim else None
         if key is None:
@@ -155,7 +159,7 @@ class Scorer:
         seeds = range(max(1, len(self._task.spec.classes)))
         if not self._labelled(torch.empty(len(seeds), 0), seeds, reference).shares_condition_with(reference):
             reference = replace(reference, condition=None)
-        return Judge(extractor, reference, self.pairs.thumbnails if self._task.source_shape else None)
+        return Judge(extractor, reference, self.pairs.thumbnails if self.takes_sources else None)
 
     def _draw(self, model: Model, seeds: Sequence[int]) -> Tensor:
         ((_, samples),) = model.batches(seeds, self.condition(seeds), len(seeds))

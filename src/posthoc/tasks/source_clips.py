@@ -33,6 +33,11 @@ def read_clips(clips: Sequence[Picture], shape: tuple[int, int, int]) -> Tensor:
     return torch.stack([read[id(clip)][:, :frames] for clip in clips])
 
 
+def check_length(clips: Tensor, frames: int) -> None:
+    if frames > clips.shape[2]:
+        raise PosthocError(f"the clip to enlarge has {clips.shape[2]:,} frames, not {frames:,}.")
+
+
 def frame_rate(given: Path, seed: int) -> float:
     """Of the video file that this seed takes from `given`, a file or a folder; 0 if it has none."""
     (clip,) = of_each_seed(given, [seed], "clip")

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from posthoc.data.types import Batch
-from posthoc.errors import PosthocError
 from posthoc.methods.resampling import extend
 from posthoc.tasks.chain import FollowsClips, LeadsClips, handed_on
+from posthoc.tasks.source_clips import check_length
 
 if TYPE_CHECKING:
     from posthoc.tasks.model import Model
@@ -39,9 +39,8 @@ def _context(stage: "Model | None") -> int:
 
 def _with_context(given: Tensor, frames: int, context: int) -> Tensor:
     """A given clip's first and last frame stand in for those that later stages need beyond its ends."""
-    if frames > (length := given.shape[2]):
-        raise PosthocError(f"the clip to enlarge has {length:,} frames, not {frames:,}.")
-    return extend(given, 2, length + 2 * context) if context else given
+    check_length(given, frames)
+    return extend(given, 2, given.shape[2] + 2 * context) if context else given
 
 
 def _while_sampling(model: "Model", pieces: Iterator[Tensor]) -> Iterator[Tensor]:

@@ -24,7 +24,7 @@ from posthoc.tasks.adversary import AdversarialLoss, Adversary
 from posthoc.tasks.base import Setup
 from posthoc.tasks.gan import Gan
 from posthoc.tasks.pictures import Picture
-from posthoc.tasks.source_clips import read_clips
+from posthoc.tasks.source_clips import check_length, read_clips
 from posthoc.training.phase import Phase, Step
 
 _PIXELS_AT_ONCE = 2**17
@@ -143,8 +143,7 @@ class VideoSuperResolution(Gan):
     ) -> Iterator[Tensor]:
         """The source's first and last frame stand in for the context beyond its ends."""
         source, context = self._source(condition), self.source_context
-        if frames > source.shape[2]:
-            raise PosthocError(f"the clip to enlarge has {source.shape[2]:,} frames, not {frames:,}.")
+        check_length(source, frames)
         known = source[:, :, : frames + context]
         before, after = [known[:, :, :1]] * context, [known[:, :, -1:]] * (frames + context - known.shape[2])
         return self.follow(seeds, condition, settings, chain(before, [known], after))
