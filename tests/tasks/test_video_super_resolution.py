@@ -94,6 +94,23 @@ def test_both_networks_get_the_same_corrupted_source(arguments):
     torch.testing.assert_close(judged[:, :, 2:], torch.cat([expected, expected]))
 
 
+def test_the_generator_pays_for_wrong_pixels_and_for_flicker(arguments):
+    spec = DataSpec(channels=3, height=16, width=16, frames=4, source=(3, 4, 4))
+    image = torch.randint(256, (2, 3, 4, 16, 16), dtype=torch.uint8)
+    noise, drawn, losses = Noise.of(range(2)), [], []
+    for weights in ([], ["loss.pixel=3", "loss.flicker=5"]):
+        torch.manual_seed(0)
+        task = task_of(spec, *arguments, *weights)
+        task.main.register_forward_hook(lambda _, inputs, clips: drawn.append(clips.double()))
+        losses.append(task.phases()[0].loss({"image": image, "source": SMALL[:, :, :4]}, Step(noise, noise)))
+    ours, real = drawn[1], from_pixels(image[:, :, 1:3]).double()
+    pixel = (ours - real).abs().mean((1, 2, 3, 4))
+    flicker = ((ours[:, :, 1] - ours[:, :, 0]) - (real[:, :, 1] - real[:, :, 0])).abs().mean((1, 2, 3))
+    torch.testing.assert_close(losses[1] - losses[0], (3 * pixel + 5 * flicker).float())
+    with pytest.raises(PosthocError, match=r"data\.frames to 4"):
+        task_of(spec.replace(frames=3), *arguments, "loss.flicker=1")
+
+
 def test_resuming_changes_no_bit(arguments, run, tmp_path):
     for stop in (["train.samples=24"], ["preview.every=48"]):
         train(tmp_path, *arguments, *stop)

@@ -15,15 +15,18 @@ loss:
   adaptive: true
   r1_gamma: 0.1
   source_dropout: 0.5
+  pixel: 100
+  flicker: 300
+  # A short first stage draws soft edges. Warps would move the source off the pixels that it is compared with.
+  corruption: {blur: 0.6, noise: 0.04, zoom: 0, unequal_zoom: 0, rotation: 0, shift: 0}
 optimizer:
   lr: 0.01
 schedule:
   kind: cosine
   final: 0.2
 train:
-  samples: 28k
+  samples: 32k
   batch: 8
-  precision: bf16
 sweep:
   budget: 800
   screen_images: 32

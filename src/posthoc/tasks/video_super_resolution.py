@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 
 import torch
-from pydantic import Field
+from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 
 from posthoc.data.types import Batch
@@ -44,6 +44,10 @@ class VideoSuperResolutionLoss(AdversarialLoss):
     corruption: CorruptionConfig = CorruptionConfig()
     source_dropout: float = Field(0.9, ge=0, le=1)
     """The share of clips that the discriminator judges without their small frames."""
+    pixel: NonNegativeFloat = 0
+    """The weight of the drawn frames' mean absolute error. LongVideoGAN has none."""
+    flicker: NonNegativeFloat = 0
+    """Likewise for their change from frame to frame. A short run's discriminator overlooks faint ripples."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,13 @@ class VideoSuperResolution(Gan):
                 "loss.augment.stretch would blend a clip with its small frames. Set it to 0, or set "
                 "loss.adaptive=true."
             )
-        self.source_shape, self.corruption = self.spec.source, setup.loss.corruption
+        if setup.loss.flicker and self._drawn_frames < 2:
+            raise PosthocError(
+                f"loss.flicker needs two drawn frames. Set data.frames to {2 * self.source_context + 2} "
+                "or more, or loss.flicker=0."
+            )
+        self.source_shape = self.spec.source
+        self.loss: VideoSuperResolutionLoss = setup.loss
         self.adversary = _PairAdversary(self.adversary.network, setup.loss, self.spec)
 
     @property
@@ -118,12 +128,24 @@ class VideoSuperResolution(Gan):
     def _inputs(self, batch: Batch, noise: Noise) -> list[Tensor | None]:
         return [noise.normal("latent", self.model.latent_dim), batch["small"]]
 
+    def _loss(self, batch: Batch, step: Step) -> Tensor:
+        fakes = self.main(*self._inputs(batch, step.noise))
+        loss = self.adversary.generator_loss(fakes, batch, step.noise)
+        error = fakes - from_pixels(batch["image"])
+        terms = {"pixel": (self.loss.pixel, error), "flicker": (self.loss.flicker, error.diff(dim=2))}
+        for name, (weight, differences) in terms.items():
+            if weight:
+                mean_absolute = differences.abs().flatten(1).mean(1)
+                step.log(f"error/{name}", mean_absolute)
+                loss = loss + weight * mean_absolute
+        return loss
+
     def phases(self) -> list[Phase]:
         return [replace(phase, loss=partial(self._on_pairs, phase.loss)) for phase in super().phases()]
 
     def _on_pairs(self, loss: Callable[[Batch, Step], Tensor], batch: Batch, step: Step) -> Tensor:
         """Both networks see the same corrupted source. The frames of the context have no target."""
-        small = corrupt(from_pixels(batch["source"]), step.noise, self.corruption)
+        small = corrupt(from_pixels(batch["source"]), step.noise, self.loss.corruption)
         return loss({"image": crop(batch["image"], 2, self._drawn_frames), "small": small}, step)
 
     def read_sources(self, pictures: Sequence[Picture]) -> Tensor:
