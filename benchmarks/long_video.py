@@ -23,17 +23,17 @@ from posthoc.data.sources import open_data
 from posthoc.metrics.colour import colour_similarity, compare_curves
 
 EDGE, CLIPS, STD, LAGS, LONG = 12, 500, 0.05, (1, 8, 32, 64, 128), 608
-EQUAL_TIME = "10k"
-"""The samples that `long-video` has seen in the CPU time that the baseline takes."""
+HALFWAY = "36k"
+"""The baseline is also scored here, in case it gets worse."""
 UNSWEPT = ("sweep.enabled=false", "score.every=0", "preview.every=0")
 BASELINE = (
-    *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=32k"),
-    # The other's time scales, discriminator, augmentation and schedule.
+    *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=72k"),
+    # The other's time scales, discriminator size, R1, augmentation and schedule.
     "model.discriminator.blocks=1",
-    "model.motion_windows=[48,96,192,384]",
+    "model.motion_windows=[64,128,256,512]",
     "loss.augment={color: 0, shift: 0, cutout: 0, stretch: 0}",
     "schedule={kind: cosine, final: 0.2}",
-    "networks.discriminator.optimizer.lr=0.015",
+    "loss.r1_gamma=0.3",
 )
 ON_VIDEO = ("long-video-small", "data.resolution=9x16", "train.samples=3200")
 
@@ -73,7 +73,7 @@ def compare(folder):
     for name, arguments in runs.items():
         if not (folder / name).exists():
             train(folder / name, *arguments, *UNSWEPT, f"data.path={data / 'train'}")
-    for name, at in (("long-video", None), ("video-gan", None), ("long-video", EQUAL_TIME)):
+    for name, at in (("long-video", None), ("video-gan", None), ("video-gan", HALFWAY)):
         model = posthoc.load(folder / name, std=STD, at=at)
         sets[f"{name} at {at or 'its end'}"] = model.sample(range(CLIPS), frames=FRAMES, batch=16)
     curves, table = {name: colour_similarity(clips) for name, clips in sets.items()}, []

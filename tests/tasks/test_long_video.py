@@ -1,3 +1,4 @@
+import re
 from itertools import islice
 
 import pytest
@@ -10,18 +11,22 @@ import posthoc
 from posthoc.data.types import DataSpec
 from posthoc.launch import Launch
 from posthoc.methods.motion import filter_bank
+from posthoc.methods.pixels import from_pixels
 from posthoc.nets.equalised import Magnitude
+from posthoc.nets.gan import PyramidConfig, StepwiseDiscriminator
 from posthoc.nets.long_discriminator import LongDiscriminator
 from posthoc.nets.long_video import LongGenerator, LongGeneratorConfig
 from posthoc.seeding import Noise
+from posthoc.tasks.adversary import AdversarialLoss, Adversary
 from posthoc.tasks.base import Setup
 from posthoc.tasks.long_video import LongVideo, LongVideoConfig
+from posthoc.training.phase import Step
 
 
-def fresh(temporal=(4, 4, 4), frames=8):
+def fresh(temporal=(4, 4, 4), frames=8, **changes):
     noise = {"channels": 2, "filters": 3, "shortest": 4, "longest": 40}
     generator = {"noise": noise, "style_dim": 8, "temporal": temporal, "spatial": [4], "enlarging": [1]}
-    model = LongVideoConfig(generator=generator, discriminator={"channels": [2, 2], "head": 2})
+    model = LongVideoConfig(generator=generator | changes, discriminator={"channels": [2, 2], "head": 2})
     spec = DataSpec(channels=3, height=5, width=6, frames=frames)
     task = LongVideo(Setup(spec, model, LongVideo.LossConfig()))
     task.main.requires_grad_(False)
@@ -48,9 +53,9 @@ def test_the_noise_filters_are_the_published_ones():
         assert not bank[number, :-length].any()
 
 
-@pytest.mark.parametrize("halvings", [0, 2, 6])
-def test_segments_equal_one_long_pass(halvings):
-    task, seeds = fresh([4] * (halvings + 1)), [3, 4]
+@pytest.mark.parametrize(("halvings", "slow_colors"), [(0, False), (2, False), (2, True), (6, False)])
+def test_segments_equal_one_long_pass(halvings, slow_colors):
+    task, seeds = fresh([4] * (halvings + 1), slow_colors=slow_colors), [3, 4]
     whole = task.main(task.white(task.noise(seeds), range(192)), 192)
     joined = torch.cat([*task.raw_segments(seeds, {}, None, 150)], 2)
     assert whole.std(2).mean() > 0.01
@@ -74,9 +79,9 @@ def test_a_frame_forgets_the_clip_s_beginning():
     assert likeness[100:].abs().mean() < 0.15
 
 
-@pytest.mark.parametrize("frames", [8, 5])
-def test_training_sees_every_phase_of_the_slow_steps(frames):
-    task, seen = fresh(frames=frames), []
+@pytest.mark.parametrize(("frames", "slow_colors"), [(8, False), (5, False), (5, True)])
+def test_training_sees_every_phase_of_the_slow_steps(frames, slow_colors):
+    task, seen = fresh(frames=frames, slow_colors=slow_colors), []
     task.main.register_forward_hook(lambda _, inputs, clips: seen.append((inputs[0], clips)))
     noise = Noise.of(range(32), "test")
     task.phases()[0].loss({"image": torch.zeros(32)}, posthoc.Step(noise, noise))
@@ -109,6 +114,50 @@ def test_any_size_trains_and_samples(tmp_path, size, precision):
     run = train(tmp_path / "run", *long_video(tmp_path), *changes, "train.samples=16")
     assert checkpoint(run)["networks/generator/to_colors.log_magnitude"] != 0
     assert posthoc.load(run).sample([0]).shape == (1, 3, 5, *size)
+
+
+def test_the_stepwise_discriminator_judges_all_moments_alike():
+    spec = DataSpec(channels=3, height=6, width=7, frames=16)
+    judge, clips = StepwiseDiscriminator(PyramidConfig(channels=4), spec), torch.randn(2, 3, 18, 6, 7)
+    early, late = judge(clips[:, :, :16]), judge(clips[:, :, 2:])
+    assert early.shape == (2, 8)
+    assert early.std(1).min() > 0.01
+    # A step is two frames, and the first one reaches the padding.
+    torch.testing.assert_close(early[:, 2:], late[:, 1:-1])
+
+
+def test_a_clip_s_loss_is_the_mean_over_its_logits():
+    spec = DataSpec(channels=3, height=6, width=6, frames=8)
+    judge, noise = StepwiseDiscriminator(PyramidConfig(channels=4), spec), Noise.of(range(3))
+    plain = AdversarialLoss(r1_gamma=4, augment={"color": 0, "shift": 0, "cutout": 0, "stretch": 0})
+    adversary, fakes = Adversary(judge, plain, spec), torch.randn(3, 3, 8, 6, 6)
+    batch = {"image": torch.randint(256, fakes.shape, dtype=torch.uint8)}
+    real = from_pixels(batch["image"]).requires_grad_()
+    fooled, believed = judge(fakes).double().sigmoid(), judge(real).double().sigmoid()
+    torch.testing.assert_close(adversary.generator_loss(fakes, batch, noise), -fooled.log().mean(1).float())
+    main, r1 = (phase.loss(batch, Step(noise, noise)) for phase in adversary.phases(lambda *_: fakes))
+    torch.testing.assert_close(main, -((1 - fooled) * believed).log().mean(1).float())
+    (slope,) = torch.autograd.grad(judge(real).sum() / 4, real)
+    torch.testing.assert_close(r1, 2 * slope.square().sum((1, 2, 3, 4)))
+
+
+def test_the_style_gain_scales_the_style_layers_of_all_blocks():
+    spec, sizes = DataSpec(channels=3, height=4, width=4), fresh().model.generator
+    calm, usual = LongGenerator(sizes.replace(style_gain=0.25), spec), LongGenerator(sizes, spec)
+    state = calm.state_dict()
+    scaled = {key: x / 4 for key, x in state.items() if re.fullmatch(r"blocks.*affine\.weight", key)}
+    usual.load_state_dict(state | scaled)
+    white = torch.randn(2, 2, calm.noise_length(8))
+    torch.testing.assert_close(calm(white, 8), usual(white, 8))
+
+
+def test_slow_colours_follow_the_longest_filter_alone():
+    generator, styles = fresh(slow_colors=True).main, []
+    generator.to_colors.register_forward_pre_hook(lambda _, inputs: styles.append(inputs[1]))
+    white = torch.randn(2, 2, generator.noise_length(8))
+    generator(white, 8)
+    smooth = white.unfold(2, 40, 1) @ generator.filters[-1]
+    torch.testing.assert_close(styles[0], generator.color_mapping(smooth.mT))
 
 
 def test_what_does_not_fit_is_refused(cli, tmp_path):

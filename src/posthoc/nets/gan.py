@@ -1,4 +1,4 @@
-"""A generator and a discriminator for images or clips of any size."""
+"""A generator and discriminators for images or clips of any size."""
 
 import math
 
@@ -14,6 +14,7 @@ from posthoc.nets.sizes import Depth, Width
 from posthoc.schema import Section
 
 _SMALLEST_EDGE = 3
+_CHANGE_GAIN = 2
 
 
 class PyramidConfig(Section):
@@ -117,31 +118,42 @@ class Generator(Tracked):
         return pictures[:, 0] + sprites.sum(1)
 
 
+class _Pyramid(nn.ModuleList):
+    """A discriminator's convolutions, from (N, C, ...) to (N, ..., C). Each level halves every dimension."""
+
+    def __init__(self, config: PyramidConfig, spec: DataSpec, channels: int) -> None:
+        super().__init__()
+        widths, clips = config.widths(spec), bool(spec.frames)
+        for inputs, width in zip((channels, *widths), widths, strict=False):
+            self.append(Conv(inputs, width, halve=True, clips=clips))
+            self.extend(Conv(width, width, clips=clips, gain=0.3) for _ in range(config.blocks))
+        self.width = widths[-1]
+        self.places = (spec.height >> len(widths)) * (spec.width >> len(widths))
+        self.steps = math.ceil((spec.frames or 1) / 2 ** len(widths))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        for conv in self:
+            x = activate(conv(x)) if conv.stride == 2 else x + activate(conv(x))
+        return x.movedim(1, -1)
+
+
 class Discriminator(nn.Module):
     """One logit for each image or clip. No sample sees another, so how a batch is split changes nothing."""
 
     def __init__(self, config: PyramidConfig, spec: DataSpec) -> None:
         super().__init__()
-        widths, clips = config.widths(spec), bool(spec.frames)
-        convs = []
-        for inputs, width in zip((spec.channels, *widths), widths, strict=False):
-            convs.append(Conv(inputs, width, halve=True, clips=clips))
-            convs += [Conv(width, width, clips=clips, gain=0.3) for _ in range(config.blocks)]
-        self.convs = nn.ModuleList(convs)
-        levels, labels = len(widths), spec.label_width
-        places = (spec.height >> levels) * (spec.width >> levels) * math.ceil((spec.frames or 1) / 2**levels)
-        self.from_layout = Dense(places * widths[-1], widths[-1])
+        self.convs = _Pyramid(config, spec, spec.channels)
+        width, labels = self.convs.width, spec.label_width
+        self.from_layout = Dense(self.convs.steps * self.convs.places * width, width)
         # What this path learns of a shape at one place holds at all of them.
-        self.to_local = Dense(widths[-1], 4 * widths[-1])
-        self.from_local = Dense(4 * widths[-1], widths[-1], gain=3)
-        self.to_logit = Dense(widths[-1], 1)
-        self.from_label = Dense(labels, widths[-1], gain=_label_gain(spec)) if labels else None
+        self.to_local = Dense(width, 4 * width)
+        self.from_local = Dense(4 * width, width, gain=3)
+        self.to_logit = Dense(width, 1)
+        self.from_label = Dense(labels, width, gain=_label_gain(spec)) if labels else None
 
     def forward(self, x: Tensor, label: Tensor | None) -> Tensor:
-        x = x.movedim(1, -1).contiguous().movedim(-1, 1)
-        for conv in self.convs:
-            x = activate(conv(x)) if conv.stride == 2 else x + activate(conv(x))
-        places = x.movedim(1, -1).flatten(1, -2)
+        places = self.convs(x).flatten(1, -2)
         hidden = activate(self.from_layout(places.flatten(1))) / 2
         hidden = hidden + self.from_local(activate(self.to_local(places)).mean(1))
         logit = self.to_logit(hidden)[:, 0]
@@ -149,6 +161,27 @@ class Discriminator(nn.Module):
             return logit
         # The projection of Miyato and Koyama (2018).
         return logit + (hidden * self.from_label(label)).sum(1) / math.sqrt(hidden.shape[1])
+
+
+class StepwiseDiscriminator(nn.Module):
+    """A logit for each of a clip's coarsest steps. They share their weights, so each clip teaches more."""
+
+    def __init__(self, config: PyramidConfig, spec: DataSpec) -> None:
+        super().__init__()
+        self.convs = _Pyramid(config, spec, 2 * spec.channels)
+        width = self.convs.width
+        self.from_layout = Dense(self.convs.places * width, width)
+        self.to_local = Dense(width, 4 * width)
+        self.from_local = Dense(4 * width, width, gain=1.5)
+        self.to_logit = Dense(width, 1)
+
+    def forward(self, x: Tensor, label: None = None) -> Tensor:
+        # The change is small beside the frames, and would otherwise be noticed late.
+        change = _CHANGE_GAIN * x.diff(dim=2, prepend=x[:, :, :1])
+        places = self.convs(torch.cat([x, change], 1)).flatten(2, -2)
+        layout = activate(self.from_layout(places.flatten(2)))
+        local = self.from_local(activate(self.to_local(places)).mean(2))
+        return self.to_logit(layout + local)[..., 0]
 
 
 def _label_gain(spec: DataSpec) -> float:

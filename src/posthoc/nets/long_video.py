@@ -45,6 +45,10 @@ class NoiseConfig(Section):
 class LongGeneratorConfig(Section):
     noise: NoiseConfig = NoiseConfig()
     style_dim: Width = 1024
+    style_gain: float = Field(1, gt=0, le=16)
+    """Scales the styles' effect on the blocks. Below 1, an untrained network's clips change more calmly."""
+    slow_colors: bool = False
+    """Whether the colour layer has a style of its own, from the longest filter alone."""
     temporal: tuple[Width, ...] = Field((512, 512, 512, 512, 256, 256), min_length=1, max_length=9)
     """The widths of the blocks that convolve over time. All but the last double the frame rate."""
     spatial: tuple[Width, ...] = Field((128, 128, 64, 64), max_length=32)
@@ -77,10 +81,10 @@ def everywhere(values: Tensor, x: Tensor) -> Tensor:
 class _Modulated(Magnitude):
     """StyleGAN2's modulated convolution, with a style for each frame."""
 
-    def __init__(self, inputs: int, outputs: int, style_dim: int, span: int) -> None:
+    def __init__(self, inputs: int, outputs: int, config: LongGeneratorConfig, span: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(outputs, inputs, span, 3, 3))
-        self.affine = Dense(style_dim, inputs, gain=1, bias=1)
+        self.affine = Dense(config.style_dim, inputs, gain=config.style_gain, bias=1)
 
     def forward(self, x: Tensor, w: Tensor, added: Tensor, gain: float = 1) -> Tensor:
         weight = self.weight / math.sqrt(self.weight[0].numel())
@@ -96,11 +100,11 @@ class _Block(nn.Module):
     bilinear: Tensor
 
     def __init__(
-        self, inputs: int, outputs: int, style_dim: int, span: int, size: tuple[int, int] | None
+        self, inputs: int, outputs: int, config: LongGeneratorConfig, span: int, size: tuple[int, int] | None
     ) -> None:
         super().__init__()
-        self.first = _Modulated(inputs, inputs, style_dim, span)
-        self.second = _Modulated(inputs, outputs, style_dim, span)
+        self.first = _Modulated(inputs, inputs, config, span)
+        self.second = _Modulated(inputs, outputs, config, span)
         self.skip = nn.Parameter(torch.randn(outputs, inputs))
         self.first_bias = nn.Parameter(torch.zeros(inputs))
         self.second_bias = nn.Parameter(torch.zeros(outputs))
@@ -154,13 +158,14 @@ class LongGenerator(Tracked):
             return math.ceil(spec.height / factor), math.ceil(spec.width / factor)
 
         self.mapping = Mapping(noise.channels * noise.filters, style_dim)
+        self.color_mapping = Mapping(noise.channels, style_dim) if config.slow_colors else None
         self.constant = nn.Parameter(torch.randn(*size_before(0), widths[0]))
         self.from_style = Dense(style_dim, widths[0], gain=1)
         self.blocks = nn.ModuleList()
         for number, (inputs, outputs) in enumerate(zip((widths[0], *widths), widths, strict=False)):
             span = 3 if number < len(config.temporal) else 1
             size = size_before(number + 1) if number in config.enlarging else None
-            self.blocks.append(_Block(inputs, outputs, style_dim, span, size))
+            self.blocks.append(_Block(inputs, outputs, config, span, size))
         self.to_colors = _ToColors(widths[-1], spec.channels, style_dim)
 
     def noise_length(self, frames: int) -> int:
@@ -168,11 +173,15 @@ class LongGenerator(Tracked):
         steps = math.ceil(frames / self.period) + 2 * (_SPARE_STEPS[-1] + _HALVING_REACH)
         return steps * self.period + self.filters.shape[1] - 1
 
-    def _styles(self, noise: Tensor) -> list[Tensor]:
-        """(N, steps, style_dim) at the frame rate, at half of it, and so on."""
+    def _signals(self, noise: Tensor) -> Tensor:
+        """(N, frames, channels, filters)."""
         with torch.autocast(noise.device.type, enabled=False):
             signals = F.conv1d(noise.flatten(0, 1)[:, None], self.filters[:, None])
-        styles = [self.mapping(signals.reshape(len(noise), -1, signals.shape[-1]).mT.contiguous())]
+        return signals.unflatten(0, noise.shape[:2]).movedim(-1, 1).contiguous()
+
+    def _styles(self, signals: Tensor) -> list[Tensor]:
+        """(N, steps, style_dim) at the frame rate, at half of it, and so on."""
+        styles = [self.mapping(signals.flatten(2))]
         for _ in range(self.halvings):
             styles.append(fir(styles[-1], self.halving, 1, down=2, padding=(_HALVING_REACH,) * 2))
         return styles
@@ -189,16 +198,20 @@ class LongGenerator(Tracked):
         def steps(halvings: int) -> int:
             return math.ceil(made / 2**halvings) + 2 * _SPARE_STEPS[min(halvings, len(_SPARE_STEPS) - 1)]
 
-        styles, tracked = self._styles(noise), []
+        signals = self._signals(noise)
+        styles, slow_signals, tracked = self._styles(signals), signals[..., -1], []
         slowest = self.from_style(crop(styles[-1], 1, steps(self.halvings)))
         x = (self.constant + slowest[:, :, None, None]) / math.sqrt(2)
         for number, block in enumerate(self.blocks):
             halvings = self.halvings - number
             if halvings == 0 and starts is not None:
-                x, styles[0] = (self._from(starts, crop(one, 1, steps(0))) for one in (x, styles[0]))
+                x, styles[0], slow_signals = (
+                    self._from(starts, crop(one, 1, steps(0))) for one in (x, styles[0], slow_signals)
+                )
             x, inputs = block(x, styles[max(halvings, 0)], steps(halvings - 1) if halvings > 0 else None)
             tracked += [power(one) for one in inputs] if with_powers else []
-        clips = self.to_colors(x, styles[0]).movedim(-1, 1)
+        color_style = styles[0] if self.color_mapping is None else self.color_mapping(slow_signals)
+        clips = self.to_colors(x, color_style).movedim(-1, 1)
         return (clips, torch.stack([*tracked, power(x)], 1)) if with_powers else clips
 
     def _from(self, starts: Tensor, x: Tensor) -> Tensor:

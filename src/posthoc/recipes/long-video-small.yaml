@@ -6,14 +6,16 @@ data:
   labels: false
 model:
   generator:
-    noise: {channels: 4, filters: 8, shortest: 96, longest: 384}
+    noise: {channels: 8, filters: 4, shortest: 96, longest: 512}
     style_dim: 64
+    style_gain: 0.6
+    slow_colors: true
     temporal: [48, 32, 32, 16]
     spatial: [16]
     enlarging: [1, 3]
   pyramid: {channels: 32, blocks: 1}
 loss:
-  r1_gamma: 0.1
+  r1_gamma: 0.3
   augment: {color: 0, shift: 0, cutout: 0, stretch: 0}
 optimizer:
   lr: 0.015
@@ -21,7 +23,7 @@ schedule:
   kind: cosine
   final: 0.2
 train:
-  samples: 16k
+  samples: 24k
   batch: 4
 preview:
   count: 16

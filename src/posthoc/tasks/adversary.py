@@ -64,14 +64,14 @@ class Adversary:
         return augment(pictures, noise, self.config.augment)
 
     def _logits(self, pictures: Tensor, batch: Batch, noise: Noise) -> Tensor:
-        """`pictures` may go through the batch's labels several times."""
+        """(N, logits of a picture). `pictures` may go through the batch's labels several times."""
         label = label_vectors(self.spec, batch, len(batch["image"]), pictures.device)
         if label is not None:
             label = label.repeat(len(pictures) // len(label), 1)
-        return self.network(self.shown(pictures, batch, noise), label).float().flatten()
+        return self.network(self.shown(pictures, batch, noise), label).float().reshape(len(pictures), -1)
 
     def generator_loss(self, fakes: Tensor, batch: Batch, noise: Noise) -> Tensor:
-        return F.softplus(-self._logits(fakes, batch, noise))
+        return F.softplus(-self._logits(fakes, batch, noise)).mean(1)
 
     def phases(self, fakes: Fakes, start: int = 0) -> list[Phase]:
         config, own = self.config, (DISCRIMINATOR,)
@@ -89,10 +89,10 @@ class Adversary:
         step.log("logit/fake", fake)
         step.log("logit/real", real)
         if self.config.adaptive:
-            self._real_signs.append(real.detach().sign())
+            self._real_signs.append(real.detach().sign().mean(1))
             step.log("augment/real_sign", self._real_signs[-1])
             step.log("augment/probability", self._probability)
-        return F.softplus(fake) + F.softplus(-real)
+        return (F.softplus(fake) + F.softplus(-real)).mean(1)
 
     def after_step(self) -> None:
         """The augmentation's probability follows the real logits of the whole batch, on all ranks."""
@@ -106,7 +106,7 @@ class Adversary:
     def _r1_loss(self, batch: Batch, step: Step) -> Tensor:
         real = from_pixels(batch["image"]).requires_grad_()
         logits = self._logits(real, batch, step.noise)
-        (gradient,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
+        (gradient,) = torch.autograd.grad(logits.mean(1).sum(), real, create_graph=True)
         return gradient.square().flatten(1).sum(1) * (self.config.r1_gamma / 2)
 
     def optimizer(self, optimizer: OptimizerConfig) -> OptimizerConfig:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.motion import white_noise
-from posthoc.nets.gan import Discriminator, PyramidConfig
+from posthoc.nets.gan import PyramidConfig, StepwiseDiscriminator
 from posthoc.nets.long_discriminator import LongDiscriminator, LongDiscriminatorConfig
 from posthoc.nets.long_video import LongGenerator, LongGeneratorConfig
 from posthoc.schema import Section
@@ -27,7 +27,7 @@ class LongVideoConfig(Section):
     generator: LongGeneratorConfig = LongGeneratorConfig()
     discriminator: LongDiscriminatorConfig = LongDiscriminatorConfig()
     pyramid: PyramidConfig | None = None
-    """If set, `video-gan`'s discriminator takes the published one's place. It learns in far fewer steps."""
+    """If set, a stepwise discriminator takes the published one's place. It learns in far fewer steps."""
 
     @model_validator(mode="after")
     def _has_one_discriminator(self) -> Self:
@@ -54,7 +54,7 @@ class LongVideo(ClipGan):
 
     def _discriminator(self) -> nn.Module:
         if self.model.pyramid:
-            return Discriminator(self.model.pyramid, self.spec)
+            return StepwiseDiscriminator(self.model.pyramid, self.spec)
         return LongDiscriminator(self.model.discriminator, self.spec)
 
     def white(self, noise: Noise, frames: range) -> Tensor:
