@@ -23,8 +23,8 @@ from posthoc.data.sources import open_data
 from posthoc.metrics.colour import colour_similarity, compare_curves
 
 EDGE, CLIPS, STD, LAGS, LONG = 12, 500, 0.05, (1, 8, 32, 64, 128), 608
-HALFWAY = "36k"
-"""The baseline is also scored here, in case it gets worse."""
+EQUAL_TIME = 53_952
+"""The baseline's snapshot after about the CPU time that `long-video` takes."""
 UNSWEPT = ("sweep.enabled=false", "score.every=0", "preview.every=0")
 BASELINE = (
     *("video-gan", f"data.resolution={EDGE}", "data.frames=32", "train.batch=8", "train.samples=72k"),
@@ -73,7 +73,7 @@ def compare(folder):
     for name, arguments in runs.items():
         if not (folder / name).exists():
             train(folder / name, *arguments, *UNSWEPT, f"data.path={data / 'train'}")
-    for name, at in (("long-video", None), ("video-gan", None), ("video-gan", HALFWAY)):
+    for name, at in (("long-video", None), ("video-gan", None), ("video-gan", EQUAL_TIME)):
         model = posthoc.load(folder / name, std=STD, at=at)
         sets[f"{name} at {at or 'its end'}"] = model.sample(range(CLIPS), frames=FRAMES, batch=16)
     curves, table = {name: colour_similarity(clips) for name, clips in sets.items()}, []

@@ -99,9 +99,8 @@ def chained(first, models, real, distance):
     scores = {name: distance(clips) for name, clips in sets.items()}
     table = [[name, f"{scores[name].value:.4f}", f"{relative_change(sets[name], real):.2f}"] for name in sets]
     say_table(["after the first stage", "distance", "change over real"], table)
-    corrupted = [name for name in models if name != "enlarger-uncorrupted"][-1]
-    difference = scores[corrupted] - scores["enlarger-uncorrupted"]
-    print(f"{corrupted}, less the one without corruption: {difference.value:.4f} +- {difference.margin:.4f}")
+    difference = scores["enlarger"] - scores["enlarger-uncorrupted"]
+    print(f"with corruption, less without: {difference.value:.4f} +- {difference.margin:.4f}")
     return torch.cat([clips[:10, :, 0] for clips in sets.values()])
 
 
@@ -137,10 +136,6 @@ def main(folder):
                 folder / name, "video-super-resolution-small", *changes, *UNSWEPT, f"data.path={data}/train"
             )
     models = {name: posthoc.load(folder / name, std=STD) for name in RUNS}
-    # Where the second run was stopped early, it is compared with the first at the same sample.
-    equal = models["enlarger-uncorrupted"].origin["samples"]
-    if equal != models["enlarger"].origin["samples"]:
-        models[f"enlarger at {equal:,}"] = posthoc.load(folder / "enlarger", std=STD, at=equal)
     windows = clips_in(data / "held-out", EDGE, FRAMES).unfold(2, WINDOW, APART)
     windows = windows.permute(0, 2, 1, 5, 3, 4).flatten(0, 1)
     real = crop(windows, 2, 2)
