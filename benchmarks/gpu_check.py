@@ -23,11 +23,11 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 # Each prints a JSON object as its last line.
 BENCHMARKS = {
-    "sampling": "sampling_speed.py --precision bf16 --size large",
-    "training": "training_speed.py --precision bf16 --size large",
-    "compiled": "training_speed.py --precision bf16 --size large --compile",
-    "update": "update_speed.py",
-    "reconstruction": "reconstruction_device.py",
+    "sampling": "sampling_speed --precision bf16 --size large",
+    "training": "training_speed --precision bf16 --size large",
+    "compiled": "training_speed --precision bf16 --size large --compile",
+    "update": "update_speed",
+    "reconstruction": "reconstruction_device",
 }
 PARTS = ("tests", *BENCHMARKS)
 MOST_TEST_WORKERS = 8
@@ -93,7 +93,7 @@ def figure_rows(figures, prefix=""):
 
 def benchmark(part, device, log):
     script, *options = shlex.split(BENCHMARKS[part])
-    done = run([f"benchmarks/{script}", *options, "--device", device, "--json"], log)
+    done = run(["-m", f"benchmarks.speed.{script}", *options, "--device", device, "--json"], log)
     if done.returncode:
         return False, [("", failure(log))]
     return True, list(figure_rows(json.loads(done.stdout.splitlines()[-1])))

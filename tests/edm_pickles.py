@@ -6,8 +6,8 @@ import torch
 from snapshotfiles import EasyDict, Persistent, edm2_modules
 from torch import nn
 
-from posthoc.nets.edm_unet import FAMILIES, Block, EdmUNet
-from posthoc.nets.unet import UNetShape
+from posthoc.families.diffusion.edm_unet import FAMILIES, Block, EdmUNet
+from posthoc.families.diffusion.unet import UNetShape
 
 STUDENT = {"S": 3, "rho": 5.0, "sigma_min": 0.01, "sigma_max": 20.0}
 

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from posthoc.errors import PosthocError, PosthocWarning
 
 if TYPE_CHECKING:
-    from posthoc.ema.averager import Averager
     from posthoc.ema.reconstruction import reconstruct
+    from posthoc.ema.tracking.averager import Averager
+    from posthoc.families.importing import Format
     from posthoc.launch import train
     from posthoc.methods.guidance import guide
     from posthoc.methods.solvers import SolverConfig, solve
@@ -21,12 +22,11 @@ if TYPE_CHECKING:
     from posthoc.metrics.metric import Metric
     from posthoc.metrics.registry import register_metric
     from posthoc.models.open import load, register_format
-    from posthoc.models.source import Format
     from posthoc.run import Run
     from posthoc.schema import Section
+    from posthoc.scoring.compare import compare
+    from posthoc.scoring.evaluation import evaluate
     from posthoc.search.checkpoints.sweep import sweep_checkpoints
-    from posthoc.search.compare import compare
-    from posthoc.search.evaluation import evaluate
     from posthoc.search.function import sweep
     from posthoc.seeding import Noise
     from posthoc.tasks.base import Setup, Task
@@ -67,9 +67,9 @@ __all__ = [
 
 # Names load on first use, so `posthoc --help` does without torch and `Averager` without the trainer.
 _MODULES = {
-    "Averager": "posthoc.ema.averager",
+    "Averager": "posthoc.ema.tracking.averager",
     "Estimate": "posthoc.metrics.estimate",
-    "Format": "posthoc.models.source",
+    "Format": "posthoc.families.importing",
     "Metric": "posthoc.metrics.metric",
     "Model": "posthoc.tasks.model",
     "Noise": "posthoc.seeding",
@@ -81,8 +81,8 @@ _MODULES = {
     "SolverConfig": "posthoc.methods.solvers",
     "Step": "posthoc.training.phase",
     "Task": "posthoc.tasks.base",
-    "compare": "posthoc.search.compare",
-    "evaluate": "posthoc.search.evaluation",
+    "compare": "posthoc.scoring.compare",
+    "evaluate": "posthoc.scoring.evaluation",
     "guide": "posthoc.methods.guidance",
     "load": "posthoc.models.open",
     "reconstruct": "posthoc.ema.reconstruction",

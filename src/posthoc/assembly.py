@@ -7,7 +7,7 @@ import torch
 from posthoc import distributed
 from posthoc.config.run import RunConfig
 from posthoc.config.targets import Importer
-from posthoc.ema.averager import Averager
+from posthoc.ema.tracking.averager import Averager
 from posthoc.errors import PosthocError
 from posthoc.tasks.base import Task
 from posthoc.training.optimizers import ScheduledOptimizer

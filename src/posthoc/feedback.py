@@ -6,8 +6,8 @@ from pathlib import Path
 from posthoc import distributed, progress
 from posthoc.data.prompts import read_prompts
 from posthoc.errors import PosthocError
+from posthoc.families.masked.feedback import select, write_candidates
 from posthoc.models.open import load, open_run
-from posthoc.tasks.feedback import select, write_candidates
 from posthoc.training.folder import RunFolder
 
 

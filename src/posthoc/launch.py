@@ -13,6 +13,7 @@ import torch
 
 from posthoc import distributed, progress
 from posthoc.assembly import build_averagers, build_stepper
+from posthoc.config.build import build_model
 from posthoc.config.files import Overrides, as_texts, chosen_keys, config_path, load_stored, load_values
 from posthoc.config.run import RunConfig
 from posthoc.config.targets import Importer, trust, warn_of_edits
@@ -21,19 +22,17 @@ from posthoc.data.sources import Data, open_data
 from posthoc.data.stream import Stream
 from posthoc.devices import whole
 from posthoc.errors import PosthocError, warn
+from posthoc.families.importing import Source
 from posthoc.methods.pixels import NotFinite
-from posthoc.models.build import build_model
 from posthoc.models.open import load, open_base
 from posthoc.models.run import chosen_in, load_initial_weights, rebuild
-from posthoc.models.source import Source
 from posthoc.run import Run
-from posthoc.search.hook import Scores
-from posthoc.search.run import check_sweep
-from posthoc.search.scoring import Scorer, why_no_reference
+from posthoc.scoring.hook import Scores
+from posthoc.scoring.scorer import Scorer, why_no_reference
+from posthoc.search.runs.sweep import check_sweep
 from posthoc.seeding import derive_seed
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.remote import localise
-from posthoc.storage.tensors import write_tensors
 from posthoc.tasks.model import Model
 from posthoc.tasks.previews import Previews
 from posthoc.training.allocator import keep_freed_memory
@@ -47,6 +46,7 @@ from posthoc.training.summary import RUN_FORMAT, RUN_VERSION, read_run_record
 from posthoc.training.trackers import TensorBoard, WeightsAndBiases, check_trackers
 from posthoc.training.trainer import Trainer
 from posthoc.units import format_count
+from posthoc.weights.tensors import write_tensors
 
 _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
 _MOST_IN_A_GRID = 4096

@@ -11,7 +11,7 @@ from posthoc.config.files import Overrides, as_texts
 from posthoc.metrics.metric import Metric
 from posthoc.models.open import load, open_run
 from posthoc.models.run import check_run
-from posthoc.search.run import sweep_run
+from posthoc.search.runs.sweep import sweep_run
 from posthoc.tasks.model import Model
 from posthoc.training.folder import RunFolder
 from posthoc.training.summary import summarise_run

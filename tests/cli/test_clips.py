@@ -16,8 +16,8 @@ from PIL import Image
 
 import posthoc
 from posthoc.cli import main
+from posthoc.families.gan.task import VideoGan
 from posthoc.metrics.colour import colour_similarity
-from posthoc.tasks.gan import VideoGan
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny import DIGITS, LEARNED, train
 
 import posthoc
-from posthoc.nets.unet import UNet
+from posthoc.families.diffusion.unet import UNet
 
 
 @pytest.fixture

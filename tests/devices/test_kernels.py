@@ -1,10 +1,10 @@
 import subprocess
 import sys
 
-import gpu_check
 import pytest
 import torch
 
+from benchmarks import gpu_check
 from posthoc.devices import kernels
 
 

@@ -10,9 +10,9 @@ from snapshotfiles import drift, error, record_run
 from torch import nn
 
 from posthoc import PosthocError, PosthocWarning, reconstruct
-from posthoc.checkpoints.names import parse_name
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.lora import average_products
+from posthoc.ema.finding.names import parse_name
+from posthoc.ema.summing.lora import average_products
 
 pytestmark = pytest.mark.filterwarnings("ignore::posthoc.PosthocWarning")
 

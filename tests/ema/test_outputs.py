@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from snapshotfiles import read_only, record_run, small_model, write_edm2
 
 from posthoc import PosthocError, PosthocWarning, reconstruct
-from posthoc.checkpoints.figures import Figure
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.compaction import compact
+from posthoc.ema.finding.figures import Figure
 from posthoc.ema.reconstruction import reconstruct_each
 from posthoc.ema.writing import output_suffix, write_average
 from posthoc.storage.lock import sole_writer

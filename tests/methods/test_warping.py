@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from posthoc.methods.adaptive import AdaptiveConfig, augment_adaptively
+from posthoc.families.gan.adaptive import AdaptiveConfig, augment_adaptively
 from posthoc.methods.corruption import CorruptionConfig, corrupt
 from posthoc.methods.warping import Distortion, random_warp, warp
 from posthoc.seeding import Noise

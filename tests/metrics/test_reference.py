@@ -10,7 +10,7 @@ from posthoc import PosthocError, PosthocWarning
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.metrics import reference as module
-from posthoc.metrics.features import FeatureChoice
+from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.reference import read_statistics, reference_of, shuffled, stored_reference
 
 SAMPLES = torch.zeros(2, 1, 8, 8, dtype=torch.uint8)

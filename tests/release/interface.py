@@ -43,7 +43,7 @@ RETURNED = {
     "Model": ("posthoc.tasks.model.Model", "sample save"),
     "SweepResult": ("posthoc.search.function.SweepResult", "std at options score weights record"),
     "Reconstruction": ("posthoc.ema.reconstruction.Reconstruction", "profile predicted_error weights"),
-    "PendingSnapshots": ("posthoc.ema.saving.PendingSnapshots", "write"),
+    "PendingSnapshots": ("posthoc.ema.tracking.saving.PendingSnapshots", "write"),
 }
 
 

@@ -11,8 +11,8 @@ from posthoc.metrics.estimate import Estimate
 from posthoc.models.choice import Curve
 from posthoc.search.engine import Budget, Outcome, Search
 from posthoc.search.record import Recorder
+from posthoc.search.runs.stopping import screened
 from posthoc.search.space import LENGTH, TIME, Axis, Candidate, Space, largest_parts, snap_times
-from posthoc.search.stopping import screened
 from posthoc.search.verdict import decide
 from posthoc.seeding import derive_seed
 

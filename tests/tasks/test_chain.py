@@ -10,10 +10,10 @@ from tiny import DIGITS, ENLARGER
 import posthoc
 from posthoc.errors import PosthocError
 from posthoc.media import save_image
-from posthoc.metrics.features import FeatureChoice
+from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.fit import Fit
 from posthoc.models.open import open_run
-from posthoc.search.scoring import SEARCH_SEEDS, Scorer
+from posthoc.scoring.scorer import SEARCH_SEEDS, Scorer
 from posthoc.seeding import derive_seed
 
 LEARNING = ["train.samples=160", "optimizer.lr=0.2"]

@@ -10,8 +10,8 @@ from torch import nn
 
 import posthoc
 from posthoc.data.types import DataSpec
-from posthoc.methods.objectives import Objective
-from posthoc.tasks.diffusion import Diffusion, DiffusionSettings, NetworkConfig
+from posthoc.families.diffusion.objectives import Objective
+from posthoc.families.diffusion.task import Diffusion, DiffusionSettings, NetworkConfig
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_task/config.yaml"
 

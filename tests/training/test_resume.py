@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import soak
 from PIL import Image
 from ranks import run_python
 from safetensors.torch import load_file
 from tiny import DIGITS, ENLARGER, assert_same, checkpoint, flat, toy
 
+from benchmarks.quality import soak
 from posthoc.training.folder import RunFolder
 
 ONE_STEP = "train.time_limit=0.000001"

@@ -14,9 +14,9 @@ from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.data.stream import Stream
 from posthoc.seeding import Noise
-from posthoc.storage.tensors import write_tensors
 from posthoc.training.folder import RunFolder
 from posthoc.training.schedules import Schedule
+from posthoc.weights.tensors import write_tensors
 
 KEEP_ALL = "checkpoint.keep=99"
 

@@ -35,13 +35,13 @@ def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
     A run stands for its sweep's winner, or before a sweep its latest average. Differences are paired seed by
     seed. One that lies within its 95% interval is a tie.
     """
-    from posthoc.search.compare import compare
+    from posthoc.scoring.compare import compare
 
     (say_json if as_json else _print)(compare(models, **options))
 
 
 def _print(record: dict[str, Any]) -> None:
-    from posthoc.search.summary import comparison_table
+    from posthoc.report.tables import comparison_table
 
     direction = "Lower" if record["metric"]["lower_is_better"] else "Higher"
     say(

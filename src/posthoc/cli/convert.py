@@ -28,8 +28,8 @@ def command(source: str, out: Path, then: tuple[str, ...], **given: Any) -> None
     SOURCE is a diffusers VQModel, a taming-style VQGAN checkpoint, a MUSE-Pytorch checkpoint folder (or
     its nnet.pth), or StyleDrop-PyTorch's adapter.pth. With --then it is any model or run.
     """
+    from posthoc.families.importing import Companions
     from posthoc.models.open import load, open_source, source_of
-    from posthoc.models.source import Companions
     from posthoc.storage.replacing import check_apart
 
     if then:

@@ -43,7 +43,7 @@ def command(name: str, as_json: bool, **options: Any) -> None:
     and a check for copies of the real images. For clips it adds colour similarity over time.
     """
     from posthoc.models.open import is_model
-    from posthoc.search.evaluation import evaluate
+    from posthoc.scoring.evaluation import evaluate
 
     choice = {key: options.pop(key) for key in MODEL_CHOICES}
     subject: Any = name
@@ -90,7 +90,7 @@ def _print(scores: dict[str, Any]) -> None:
     else:
         say("The other scores need the real images' features, which these statistics lack.")
     if colours := scores["colour_similarity"]:
-        from posthoc.search.summary import colour_table, colour_verdict
+        from posthoc.report.tables import colour_table, colour_verdict
 
         say("\nColour similarity to the first frame, with its deviation among clips:")
         say_table(*colour_table(colours))

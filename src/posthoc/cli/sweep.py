@@ -122,7 +122,7 @@ def _sweep_checkpoints(
 
 
 def print_sweep(record: dict[str, Any], folder: Path) -> None:
-    from posthoc.search.summary import final_table
+    from posthoc.report.tables import final_table
 
     winner, tried = record["winner"], len(record["rounds"][0])
     if "passes" in record:

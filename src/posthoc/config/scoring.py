@@ -5,9 +5,9 @@ from typing import Any
 
 from posthoc.config.targets import Importer, Target
 from posthoc.errors import PosthocError
-from posthoc.metrics.features import check_features, names_code
+from posthoc.metrics.features.own import OwnCode
+from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.metric import Metric
-from posthoc.metrics.own_features import OwnCode
 from posthoc.metrics.registry import metric_named
 
 

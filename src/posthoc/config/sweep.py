@@ -15,7 +15,7 @@ from pydantic import (
 
 from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
-from posthoc.metrics.features import check_features, names_code
+from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.registry import METRICS, metric_named
 from posthoc.schema import Bytes, Count, Location, PositiveCount, Seconds, Section
 from posthoc.training.config import Std

@@ -13,9 +13,9 @@ from posthoc.data.types import Dataset
 from posthoc.devices import to_device
 from posthoc.errors import PosthocError, require
 from posthoc.storage.hashing import weights_fingerprint
-from posthoc.storage.pretrained import load_network
 from posthoc.storage.remote import localise
 from posthoc.storage.text import read_json
+from posthoc.weights.pretrained import load_network
 
 __all__ = ["Vae"]
 

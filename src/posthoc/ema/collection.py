@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from posthoc.ema.blocks import Tally
-from posthoc.ema.combine import Progress
-from posthoc.ema.discovery import find_snapshots, leave_out
-from posthoc.ema.execution import Destination, InMemory, execute
-from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.finding.discovery import find_snapshots, leave_out
+from posthoc.ema.finding.foreign import ReadOptions
+from posthoc.ema.finding.survey import snapshot_folder
 from posthoc.ema.plans import Plan, Target, finite
 from posthoc.ema.profiles import (
     PLAIN,
@@ -27,10 +25,12 @@ from posthoc.ema.rounding import main_dtype, measure_rounding, ridge
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import solve
 from posthoc.ema.structure import Structure
-from posthoc.ema.survey import snapshot_folder
+from posthoc.ema.summing.blocks import Tally
+from posthoc.ema.summing.combine import Progress
+from posthoc.ema.summing.execution import Destination, InMemory, execute
 from posthoc.errors import PosthocError, warn
-from posthoc.storage.layout import DamagedFile
 from posthoc.storage.remote import localise
+from posthoc.weights.layout import DamagedFile
 
 if TYPE_CHECKING:
     import torch
@@ -250,7 +250,7 @@ class SnapshotSet:
         With `shared`, every rank must make the same call: each reads a part, and all get the whole.
         """
         from posthoc.distributed import world_size
-        from posthoc.ema.sharing import execute_together
+        from posthoc.ema.summing.sharing import execute_together
 
         def work() -> list[dict[str, "Tensor"]]:
             solved = {

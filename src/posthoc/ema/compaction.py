@@ -14,12 +14,12 @@ import numpy as np
 
 from posthoc import progress
 from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.finding.survey import SNAPSHOTS
 from posthoc.ema.profiles import PowerProfile
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import DriftSystem, covariance, paper_coefficients
 from posthoc.ema.soundness import check_sound
 from posthoc.ema.summary import SHOWN_STDS, errors_by_std
-from posthoc.ema.survey import SNAPSHOTS
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import discard, recover
 from posthoc.storage.lock import sole_writer

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.combine import Progress
-from posthoc.ema.execution import InFiles
 from posthoc.ema.outputs import Output, is_intact, output_name, stored_record
 from posthoc.ema.plans import Plan, Target
 from posthoc.ema.profiles import format_number
 from posthoc.ema.snapshots import FOLDER_RECORD, RESULT_FORMAT, Snapshot
+from posthoc.ema.summing.combine import Progress
+from posthoc.ema.summing.execution import InFiles
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import recover
 from posthoc.storage.hashing import digest
-from posthoc.storage.layout import DamagedFile, Files
 from posthoc.storage.replacing import check_apart, check_output, replacing_together
 from posthoc.storage.text import read_json
+from posthoc.weights.layout import DamagedFile, Files
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -9,20 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from posthoc.checkpoints.adapters import ADAPTER_CONFIG
-from posthoc.checkpoints.names import split_suffix
-from posthoc.checkpoints.opening import TRAINING_STATE, folder_checkpoint
-from posthoc.ema import checksums
-from posthoc.ema.execution import result_dtypes
+from posthoc.ema.finding.names import split_suffix
+from posthoc.ema.finding.opening import TRAINING_STATE, folder_checkpoint
 from posthoc.ema.plans import Plan, Target
 from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, record_of
+from posthoc.ema.summing import checksums
+from posthoc.ema.summing.execution import result_dtypes
 from posthoc.errors import PosthocError
-from posthoc.storage.edm2 import new_ending
-from posthoc.storage.layout import ITEM_SIZES, Entry, TensorFile, copy_around, reading
-from posthoc.storage.safetensors_file import create_safetensors, open_safetensors, rewrite_metadata
 from posthoc.storage.text import read_json
-from posthoc.storage.torch_file import renew_checksums, seal_torch
-from posthoc.storage.weight_files import INDEX, SUFFIXES, read_contents, seal_pickle
+from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.files import INDEX, SUFFIXES, read_contents, seal_pickle
+from posthoc.weights.layout import ITEM_SIZES, Entry, TensorFile, copy_around, reading
+from posthoc.weights.nvidia_pickles import new_ending
+from posthoc.weights.safetensors_file import create_safetensors, open_safetensors, rewrite_metadata
+from posthoc.weights.torch_file import renew_checksums, seal_torch
 
 FORMATS = ("same", "safetensors")
 _CHECKSUM = "output_checksum"

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from posthoc.checkpoints.adapters import LoraPair
-from posthoc.checkpoints.coupled import SpectralNorm
 from posthoc.ema.profiles import Profile, to_record
 from posthoc.ema.snapshots import RESULT_FORMAT, VERSION, Snapshot
+from posthoc.ema.summing.coupled import SpectralNorm
+from posthoc.weights.adapters import LoraPair
 
 
 @dataclass(eq=False)

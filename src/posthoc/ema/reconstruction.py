@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from posthoc.ema.advice import doubt, is_doubtful
 from posthoc.ema.collection import Length, SnapshotSet
-from posthoc.ema.combine import Progress
-from posthoc.ema.execution import InMemory
 from posthoc.ema.output_files import OutputFiles
 from posthoc.ema.outputs import FORMATS
 from posthoc.ema.plans import Target
 from posthoc.ema.profiles import ExponentialProfile, Profile, UniformProfile, as_profile
 from posthoc.ema.snapshots import RESULT_PREFIX, check_prefix
+from posthoc.ema.summing.combine import Progress
+from posthoc.ema.summing.execution import InMemory
 from posthoc.errors import PosthocError, warn
 from posthoc.progress import bar
-from posthoc.storage.layout import FLOATS
+from posthoc.weights.layout import FLOATS
 
 if TYPE_CHECKING:
     import torch

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from posthoc.ema import floats
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import MIN_RIDGE, covariance
-from posthoc.storage.layout import Files
+from posthoc.ema.summing import floats
+from posthoc.weights.layout import Files
 
 _FRACTION_BITS = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 _PLACES, _RUN = 64, 128  # The probe reads this many runs of this many values.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from posthoc.checkpoints.facts import Checkpoint
-from posthoc.checkpoints.figures import Figure
+from posthoc.ema.finding.facts import Checkpoint
+from posthoc.ema.finding.figures import Figure
 from posthoc.ema.profiles import Profile, from_record
 from posthoc.errors import PosthocError
-from posthoc.storage.layout import DamagedFile, Entry, TensorFile, reading
-from posthoc.storage.safetensors_file import open_safetensors
 from posthoc.storage.text import check_format
+from posthoc.weights.layout import DamagedFile, Entry, TensorFile, reading
+from posthoc.weights.safetensors_file import open_safetensors
 
 SNAPSHOT_FORMAT, RESULT_FORMAT, VERSION = "posthoc-snapshot", "posthoc-reconstruction", 1
 DEFAULT_PREFIX, RESULT_PREFIX = "snapshot", "phema"

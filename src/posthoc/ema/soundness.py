@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from posthoc.ema import floats
-from posthoc.ema.blocks import Reader
 from posthoc.ema.snapshots import Snapshot
-from posthoc.storage.layout import Files, NotFiniteTensor
+from posthoc.ema.summing import floats
+from posthoc.ema.summing.blocks import Reader
+from posthoc.weights.layout import Files, NotFiniteTensor
 
 # The magnitudes from which float8's bits are not finite.
 _FLOAT8_LIMITS = {"float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C}

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from posthoc.checkpoints.adapters import Adapter, find_adapter
-from posthoc.checkpoints.coupled import changing_codes, find_spectral_norms
 from posthoc.ema.profiles import PLAIN
 from posthoc.ema.snapshots import Snapshot
+from posthoc.ema.summing.coupled import changing_codes, find_spectral_norms
 from posthoc.errors import PosthocError, warn
+from posthoc.weights.adapters import Adapter, find_adapter
 
 
 class Structure:

@@ -6,15 +6,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from posthoc.checkpoints.opening import folder_checkpoint, open_checkpoint
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.foreign import EDM2_NAME, ReadOptions, edm2_snapshot
+from posthoc.ema.finding.foreign import EDM2_NAME, ReadOptions, edm2_snapshot
+from posthoc.ema.finding.opening import folder_checkpoint, open_checkpoint
 from posthoc.ema.profiles import to_record
 from posthoc.ema.rounding import main_dtype
 from posthoc.ema.snapshots import FOLDER_RECORD, record_of
-from posthoc.storage.layout import Entry
 from posthoc.storage.text import config_in
-from posthoc.storage.weight_files import INDEX, open_shards, open_weight_file, read_contents
+from posthoc.weights.files import INDEX, open_shards, open_weight_file, read_contents
+from posthoc.weights.layout import Entry
 
 GOOD_ERROR = 0.1
 SHOWN_STDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from posthoc import distributed
-from posthoc.ema.recorder import Recorder
+from posthoc.ema.tracking.recorder import Recorder
 from posthoc.errors import require
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from posthoc import distributed
-from posthoc.ema.recorder import Recorder
+from posthoc.ema.tracking.recorder import Recorder
 from posthoc.errors import PosthocError, require
-from posthoc.storage.safetensors_file import open_safetensors
-from posthoc.storage.tensors import read_entries, write_tensors
+from posthoc.weights.safetensors_file import open_safetensors
+from posthoc.weights.tensors import read_entries, write_tensors
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback

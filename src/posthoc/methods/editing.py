@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from posthoc.errors import PosthocError
@@ -57,3 +58,20 @@ def slerp(first: Tensor, second: Tensor, share: Tensor) -> Tensor:
     weights = (part * (part * turns).sinc() / turns.sinc() for part in (1 - share.double(), share.double()))
     of_first, of_second = (weight.float().view(-1, *[1] * (first.ndim - 1)) for weight in weights)
     return of_first * first + of_second * second
+
+
+def hide(images: Tensor, mask: Tensor) -> Tensor:
+    """uint8 (N, C, H, W) with the surroundings grown into `mask` (N, H, W).
+
+    An encoder sees past a token's own cell, so what lies under the mask must be gone before it looks.
+    """
+    known = (~mask[:, None]).float()
+    pixels = images.float() * known
+    for _ in range(max(mask.shape[1:])):
+        neighbours = F.avg_pool2d(known, 3, 1, 1)
+        edge = (neighbours > 0) & (known == 0)
+        if not edge.any():
+            break
+        pixels = torch.where(edge, F.avg_pool2d(pixels, 3, 1, 1) / neighbours, pixels)
+        known = known + edge
+    return pixels.round().byte()

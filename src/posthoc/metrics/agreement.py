@@ -6,7 +6,7 @@ from torch import Tensor
 
 from posthoc.metrics.condition import Groups
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.metric import PairwiseMetric, Samples
 from posthoc.metrics.pairwise import squared_distances
 from posthoc.metrics.statistics import Reference

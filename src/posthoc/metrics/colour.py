@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from posthoc.errors import PosthocError
-from posthoc.metrics.extractor import with_channels
+from posthoc.metrics.features.extractor import with_channels
 
 LEVELS = 20
 """For each of three channels, which gives 8,000 bins."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from posthoc.errors import warn
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.frechet import Moments, frechet_distance
 from posthoc.metrics.metric import Samples
 from posthoc.metrics.pairwise import NEIGHBOURS, precision_recall

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.metric import Answers, Metric, Samples
 from posthoc.metrics.mmd import BANDWIDTH, SCALE
 from posthoc.metrics.statistics import Reference

@@ -9,7 +9,7 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.statistics import Reference
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from posthoc.metrics.condition import Groups
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.metric import PairwiseMetric, Samples
 from posthoc.metrics.pairwise import by_rows, squared_distances
 from posthoc.metrics.statistics import Reference

@@ -18,11 +18,11 @@ from posthoc.data.types import Dataset
 from posthoc.devices import widest_float
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.condition import ConditionKey, condition_of
-from posthoc.metrics.extractor import Extractor
-from posthoc.metrics.features import FeatureChoice, names_code, spec_of
+from posthoc.metrics.features.extractor import Extractor
+from posthoc.metrics.features.own import OWN
+from posthoc.metrics.features.pretrained import BY_SIZE
+from posthoc.metrics.features.table import FeatureChoice, names_code, spec_of
 from posthoc.metrics.frechet import Moments
-from posthoc.metrics.own_features import OWN
-from posthoc.metrics.pretrained import BY_SIZE
 from posthoc.metrics.statistics import (
     KEPT_FEATURES,
     PAIRED_FEATURES,

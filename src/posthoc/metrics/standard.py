@@ -4,7 +4,7 @@ import math
 
 from posthoc import distributed
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.extractor import Extractor
+from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.frechet import frechet_estimate
 from posthoc.metrics.metric import Metric, PairwiseMetric, Samples
 from posthoc.metrics.pairwise import CopyFinder, kernel_means, kid_estimate

@@ -19,9 +19,9 @@ from posthoc.errors import PosthocError
 from posthoc.metrics.frechet import Moments
 from posthoc.schema import Section
 from posthoc.storage.atomic import atomic_path
-from posthoc.storage.pickles import load_inert
 from posthoc.storage.replacing import Inputs, check_output, replacing
 from posthoc.storage.text import check_format, parse_json
+from posthoc.weights.pickles import load_inert
 
 T = TypeVar("T")
 

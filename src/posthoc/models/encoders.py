@@ -9,9 +9,9 @@ from posthoc.data.sources import open_data
 from posthoc.data.vae import Vae
 from posthoc.distributed import choose_device
 from posthoc.errors import PosthocError
+from posthoc.families.masked.tokenizer import as_tokens, autoencoder_of
+from posthoc.methods.text_encoder import DEFAULT_LENGTH, TextEncoder
 from posthoc.models.open import open_base
-from posthoc.nets.text import DEFAULT_LENGTH, TextEncoder
-from posthoc.tasks.tokenizer import as_tokens, autoencoder_of
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from posthoc.errors import PosthocError
+from posthoc.families.pipelines import diffusers
 from posthoc.models.card import is_untouched_card, model_card
-from posthoc.models.formats import diffusers
 from posthoc.storage.atomic import write_text
 from posthoc.storage.replacing import check_apart, replacing, replacing_together
-from posthoc.storage.safetensors_file import open_safetensors
-from posthoc.storage.tensors import read_tensors
 from posthoc.tasks.model import Model
+from posthoc.weights.safetensors_file import open_safetensors
+from posthoc.weights.tensors import read_tensors
 
 _CARD = "README.md"
 

@@ -10,17 +10,17 @@ import torch
 from posthoc import distributed
 from posthoc.config.files import Overrides
 from posthoc.errors import PosthocError
+from posthoc.families.diffusion.edm2_import import EDM2_PICKLE
+from posthoc.families.importing import Companions, Format, Source
+from posthoc.families.long_video.generator_import import LONG_VIDEO_PICKLE
+from posthoc.families.masked.token_models import TOKEN_CHECKPOINT, VQ_MODEL
+from posthoc.families.pipelines.pipeline import INDEX, is_pipeline
+from posthoc.families.pipelines.pipeline_import import PIPELINE
 from posthoc.models.choice import Curve
-from posthoc.models.formats.edm2 import EDM2_PICKLE
-from posthoc.models.formats.folder import FOLDER, open_folder
-from posthoc.models.formats.long_video import LONG_VIDEO_PICKLE
-from posthoc.models.formats.pipelines import PIPELINE
-from posthoc.models.formats.token_models import TOKEN_CHECKPOINT, VQ_MODEL
+from posthoc.models.folder import FOLDER, open_folder
 from posthoc.models.run import StoredRun, is_run, placed
-from posthoc.models.source import Companions, Format, Source
 from posthoc.storage.remote import allow, localise, remote_names
 from posthoc.tasks.model import Model
-from posthoc.tasks.pipeline import INDEX, is_pipeline
 from posthoc.training.folder import RunFolder
 
 Name = str | os.PathLike[str]

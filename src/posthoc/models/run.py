@@ -19,18 +19,18 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import BASE, Point, WeightCache, Weights
 from posthoc.ema.profiles import PLAIN
 from posthoc.errors import PosthocError
-from posthoc.models.formats.edm import our_names
-from posthoc.models.formats.edm2 import open_pickle, snapshot_pickles
-from posthoc.models.source import Source
+from posthoc.families.diffusion.edm2_import import open_pickle, snapshot_pickles
+from posthoc.families.diffusion.edm_import import our_names
+from posthoc.families.importing import Source
 from posthoc.storage.hashing import digest
 from posthoc.storage.remote import localise
-from posthoc.storage.tensors import read_tensors
 from posthoc.storage.text import read_json
 from posthoc.tasks.model import Model
 from posthoc.tasks.weights import load_weights
 from posthoc.training.folder import RunFolder
 from posthoc.training.summary import read_run_record
 from posthoc.units import parse_count
+from posthoc.weights.tensors import read_tensors
 
 
 def is_run(path: Path) -> bool:

@@ -4,11 +4,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from posthoc.checkpoints.opening import holds_weights
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.finding.foreign import ReadOptions
+from posthoc.ema.finding.opening import holds_weights
+from posthoc.ema.finding.survey import snapshot_folder, survey_folder
 from posthoc.ema.summary import describe_model, describe_snapshots
-from posthoc.ema.survey import snapshot_folder, survey_folder
 from posthoc.errors import PosthocError
 from posthoc.storage.remote import localise
 from posthoc.storage.text import config_in

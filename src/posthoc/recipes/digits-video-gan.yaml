@@ -1,4 +1,4 @@
-# A video GAN on the clips of benchmarks/moving_digits.py; under 30 minutes on a CPU: data.path=FOLDER
+# A video GAN on the clips of benchmarks/data_sets/moving_digits.py; under 30 minutes on a CPU: data.path=FOLDER
 task: video-gan
 data:
   resolution: 32

@@ -1,4 +1,4 @@
-# Six views at 16 px of the objects from benchmarks/objects.py; 10 minutes on a CPU: data.path=FOLDER
+# Six views at 16 px of the objects from benchmarks/data_sets/objects.py; 10 minutes on a CPU: data.path=FOLDER
 task: multi-view
 data:
   objects: views

@@ -1,4 +1,4 @@
-# Enlarges 12x12 clips, such as those of benchmarks/landscapes.py; under 25 minutes on a CPU: data.path=FOLDER
+# Enlarges 12x12 clips, such as those of benchmarks/data_sets/landscapes.py; under 25 minutes on a CPU: data.path=FOLDER
 task: video-super-resolution
 data:
   resolution: 48

@@ -15,16 +15,17 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import DEFAULT_MEMORY, WeightCache
 from posthoc.ema.profiles import MixedProfile
 from posthoc.errors import PosthocError, quietly
+from posthoc.report.tables import final_table
 from posthoc.search import store
 from posthoc.search.checkpoints.objective import Objective
 from posthoc.search.checkpoints.pool import Average, Pool
-from posthoc.search.checkpoints.scores.base import Score, Trial
-from posthoc.search.checkpoints.scores.function import Function, FunctionScore
 from posthoc.search.checkpoints.search import LAST
 from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep, budget_for
 from posthoc.search.engine import Search
 from posthoc.search.record import Recorder, check_scores_differ
 from posthoc.search.results import write_results
+from posthoc.search.scores.base import Score, Trial
+from posthoc.search.scores.function import Function, FunctionScore
 from posthoc.search.space import (
     TIME,
     Axis,
@@ -35,9 +36,8 @@ from posthoc.search.space import (
     length_axis,
     snap_times,
 )
-from posthoc.search.summary import final_table
 from posthoc.search.verdict import decide
-from posthoc.storage.tensors import write_tensors
+from posthoc.weights.tensors import write_tensors
 
 __all__ = ["SweepResult", "sweep"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from posthoc.errors import PosthocError
 from posthoc.models.choice import SWEEP_FORMAT
 from posthoc.models.run import is_run
-from posthoc.search.gallery import Gallery
+from posthoc.report.gallery import Gallery
 from posthoc.search.record import Record
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.replacing import replacing_together
@@ -39,7 +39,7 @@ def write_results(
     metrics: Sequence[Record] = (),
 ) -> None:
     """Beside `best`. Whatever has these names and is not an earlier sweep's is set aside."""
-    from posthoc.search.report import render_report  # matplotlib takes half a second to import
+    from posthoc.report.page import render_report  # matplotlib takes half a second to import
 
     page = render_report(swept.resolve().name, record, gallery, metrics)
     folder = RunFolder(best.parent)

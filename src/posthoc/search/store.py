@@ -14,8 +14,8 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError
 from posthoc.storage.hashing import digest, weights_hash
-from posthoc.storage.safetensors_file import open_safetensors
-from posthoc.storage.tensors import read_entries, write_tensors
+from posthoc.weights.safetensors_file import open_safetensors
+from posthoc.weights.tensors import read_entries, write_tensors
 
 FOLDER = "sweep-cache"
 _FORMAT = {"format": "posthoc-sweep-cache", "version": "2"}

@@ -1,16 +1,16 @@
 """Networks and methods put together as phases and samplers."""
 
 BUILT_IN_TASKS = {
-    "diffusion": "posthoc.tasks.diffusion.Diffusion",
-    "multi-view": "posthoc.tasks.multi_view.MultiView",
-    "few-step": "posthoc.tasks.few_step.FewStep",
-    "distill": "posthoc.tasks.distill.Distill",
-    "finetune": "posthoc.tasks.finetune.Finetune",
-    "tokenizer": "posthoc.tasks.tokenizer.Tokenizer",
-    "masked": "posthoc.tasks.masked.Masked",
-    "style": "posthoc.tasks.style.Style",
-    "gan": "posthoc.tasks.gan.Gan",
-    "video-gan": "posthoc.tasks.gan.VideoGan",
-    "long-video": "posthoc.tasks.long_video.LongVideo",
-    "video-super-resolution": "posthoc.tasks.video_super_resolution.VideoSuperResolution",
+    "diffusion": "posthoc.families.diffusion.task.Diffusion",
+    "multi-view": "posthoc.families.diffusion.multi_view.MultiView",
+    "few-step": "posthoc.families.diffusion.few_step.FewStep",
+    "distill": "posthoc.families.diffusion.distill.Distill",
+    "finetune": "posthoc.families.pipelines.finetune.Finetune",
+    "tokenizer": "posthoc.families.masked.tokenizer.Tokenizer",
+    "masked": "posthoc.families.masked.task.Masked",
+    "style": "posthoc.families.masked.style.Style",
+    "gan": "posthoc.families.gan.task.Gan",
+    "video-gan": "posthoc.families.gan.task.VideoGan",
+    "long-video": "posthoc.families.long_video.task.LongVideo",
+    "video-super-resolution": "posthoc.families.long_video.enlarger_task.VideoSuperResolution",
 }

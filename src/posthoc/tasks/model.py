@@ -12,8 +12,8 @@ from torch import Tensor
 from posthoc.data.types import Batch
 from posthoc.devices import DTYPES, Precision, autocast, is_sharded
 from posthoc.errors import PosthocError, suggestion
+from posthoc.methods.magnitude import fixed_weights
 from posthoc.methods.pixels import NotFinite
-from posthoc.nets.magnitude import fixed_weights
 from posthoc.schema import Section
 from posthoc.storage.hashing import digest, weights_fingerprint
 from posthoc.tasks.base import Task

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from posthoc.storage.atomic import write_json
 from posthoc.storage.replacing import replacing
-from posthoc.storage.tensors import write_tensors
 from posthoc.storage.text import config_in
 from posthoc.tasks.base import Task
+from posthoc.weights.tensors import write_tensors
 
 if TYPE_CHECKING:
     from posthoc.tasks.model import Model

@@ -17,8 +17,7 @@ from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.data.readers.listing import natural
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
-from posthoc.methods.editing import Edit
-from posthoc.methods.masked import hide
+from posthoc.methods.editing import Edit, hide
 from posthoc.tasks.base import Task
 
 Picture = str | os.PathLike[str] | Tensor

@@ -17,10 +17,10 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError, warn
 from posthoc.storage.atomic import commit, partial_name, remove
-from posthoc.storage.tensors import read_tensors
 from posthoc.storage.text import check_format, read_json
 from posthoc.training.folder import RunFolder
 from posthoc.training.statetree import join_state, split_state
+from posthoc.weights.tensors import read_tensors
 
 FORMAT, VERSION = "posthoc-checkpoint", 1
 _MANIFEST = "checkpoint.json"

@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from posthoc.ema.history import move_aside, snapshot_times
+from posthoc.ema.tracking.history import move_aside, snapshot_times
 from posthoc.storage.atomic import aside_folder, remove_partials, write_text
 from posthoc.storage.lock import LOCK, sole_writer
 

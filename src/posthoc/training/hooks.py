@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from posthoc.ema.averager import Averager
+from posthoc.ema.tracking.averager import Averager
 from posthoc.training.config import LoopConfig
 from posthoc.training.folder import RunFolder
 from posthoc.training.journal import Listener

@@ -14,7 +14,7 @@ from posthoc import distributed
 from posthoc.data.stream import Stream
 from posthoc.data.types import Batch
 from posthoc.devices import kernels
-from posthoc.ema.averager import Averager
+from posthoc.ema.tracking.averager import Averager
 from posthoc.errors import warn
 from posthoc.training.background import BackgroundWriter
 from posthoc.training.checkpoints import Checkpoints, newest_whole_checkpoint

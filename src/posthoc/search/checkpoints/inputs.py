@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from posthoc.checkpoints.adapters import ADAPTER_CONFIG
-from posthoc.checkpoints.opening import holds_weights, open_checkpoint
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.finding.foreign import ReadOptions
+from posthoc.ema.finding.opening import holds_weights, open_checkpoint
+from posthoc.ema.finding.survey import SNAPSHOTS, survey_folder
 from posthoc.ema.profiles import PLAIN
 from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, check_alike, parse_snapshot_name
-from posthoc.ema.survey import SNAPSHOTS, survey_folder
 from posthoc.errors import PosthocError, quietly, warn
 from posthoc.search.checkpoints.names import model_names
 from posthoc.storage.text import config_in
+from posthoc.weights.adapters import ADAPTER_CONFIG
 
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 """How the names of BatchNorm's buffers end."""

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import warn
-from posthoc.storage.pretrained import load_part, quiet
 from posthoc.storage.text import config_in
+from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.pretrained import load_part, quiet
 
 _TUNER_TENSOR = re.compile(r"(.*\.(?:lora|hada|lokr|ia3|b?oft|vera|hra)_\w+)(\.weight|\.bias)?")
 

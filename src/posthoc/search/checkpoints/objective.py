@@ -11,11 +11,11 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.estimate import Estimate
-from posthoc.search.checkpoints.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.search.engine import Outcome
+from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore
-from posthoc.storage.layout import NotFiniteTensor
+from posthoc.weights.layout import NotFiniteTensor
 
 
 @dataclass

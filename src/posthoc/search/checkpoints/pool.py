@@ -8,9 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from posthoc.checkpoints.adapters import find_adapter
-from posthoc.checkpoints.opening import open_checkpoint
 from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.ema.point import Point, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.ema.snapshots import Snapshot
@@ -19,8 +18,9 @@ from posthoc.errors import quietly
 from posthoc.search.checkpoints.inputs import STATISTICS
 from posthoc.search.checkpoints.names import model_names
 from posthoc.search.space import Candidate
-from posthoc.storage.layout import Entry
-from posthoc.storage.tensors import read_entries
+from posthoc.weights.adapters import find_adapter
+from posthoc.weights.layout import Entry
+from posthoc.weights.tensors import read_entries
 
 SOUP = -1
 """As a candidate's run: all runs together, with their checkpoints numbered from 1."""

@@ -3,11 +3,11 @@
 import itertools
 
 from posthoc.ema.profiles import PLAIN
+from posthoc.report.tables import with_margin
 from posthoc.search.checkpoints.objective import Objective
 from posthoc.search.checkpoints.pool import SOUP, Average, Pool
 from posthoc.search.checkpoints.search import BEST, CheckpointSearch
 from posthoc.search.record import Record, Recorder
-from posthoc.search.summary import with_margin
 from posthoc.search.verdict import Verdict
 
 _NEGLIGIBLE_GAIN = 0.001

@@ -8,16 +8,16 @@ from typing import Any
 
 from posthoc import progress
 from posthoc.errors import PosthocError
+from posthoc.report.gallery import Gallery
 from posthoc.search import store
 from posthoc.search.checkpoints.inputs import STATISTICS
 from posthoc.search.checkpoints.objective import Objective
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.record import basic_record
-from posthoc.search.checkpoints.scores.base import Score, Trial
 from posthoc.search.checkpoints.search import RECOMPUTED_LEADERS, CheckpointSearch
 from posthoc.search.engine import Budget
-from posthoc.search.gallery import Gallery
 from posthoc.search.record import Record, check_scores_differ
+from posthoc.search.scores.base import Score, Trial
 from posthoc.search.verdict import Verdict, decide
 
 DEFAULT_PASSES = 15

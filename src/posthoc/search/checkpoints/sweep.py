@@ -9,27 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from posthoc import distributed, progress
-from posthoc.checkpoints.adapters import ADAPTER_CONFIG
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.foreign import ReadOptions
+from posthoc.ema.finding.foreign import ReadOptions
+from posthoc.ema.finding.survey import SNAPSHOTS
 from posthoc.ema.output_files import identity_of, is_output
-from posthoc.ema.survey import SNAPSHOTS
 from posthoc.errors import PosthocError, suggestion, warn
+from posthoc.families.pipelines.pipeline import Pipeline, is_pipeline
 from posthoc.search import store
 from posthoc.search.checkpoints.inputs import find_form, open_run, open_soup
 from posthoc.search.checkpoints.pool import Average, Pool
-from posthoc.search.checkpoints.scores.base import Score
-from posthoc.search.checkpoints.scores.function import Function
-from posthoc.search.checkpoints.scores.table import Request
 from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep
 from posthoc.search.record import Record
 from posthoc.search.results import check_results_folder, write_results
+from posthoc.search.scores.base import Score
+from posthoc.search.scores.function import Function
+from posthoc.search.scores.table import Request
 from posthoc.search.verdict import Verdict
 from posthoc.storage.lock import sole_writer
-from posthoc.storage.pretrained import MODEL_FILES
 from posthoc.storage.remote import localise
 from posthoc.storage.replacing import check_apart, check_output
-from posthoc.tasks.pipeline import Pipeline, is_pipeline
+from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.pretrained import MODEL_FILES
 
 __all__ = ["sweep_checkpoints"]
 

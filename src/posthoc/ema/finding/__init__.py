@@ -1,0 +1,1 @@
+"""From any trainer's folder to snapshots."""

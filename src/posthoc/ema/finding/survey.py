@@ -1,0 +1,206 @@
+"""Every weight file of a folder, either placed in a run or left out for a reason."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from posthoc.ema.finding import foreign
+from posthoc.ema.finding.foreign import EDM2_NAME, EMA_PYTORCH_NAME, ReadOptions
+from posthoc.ema.finding.found import Found, LeftOut
+from posthoc.ema.finding.names import SEPARATORS, Name, split_suffix
+from posthoc.ema.finding.opening import (
+    SHARD,
+    TRAINING_STATE,
+    file_checkpoint,
+    folder_checkpoint,
+    holds_weights,
+    read_name,
+)
+from posthoc.ema.finding.runs import group
+from posthoc.ema.finding.timeline import arrange, undated
+from posthoc.ema.snapshots import (
+    FOLDER_RECORD,
+    RESULT_FORMAT,
+    RESULT_PREFIX,
+    Snapshot,
+    own_snapshot,
+    parse_snapshot_name,
+    record_of,
+)
+from posthoc.errors import PosthocError
+from posthoc.weights.files import open_weight_file, read_contents, starts_like_weights
+from posthoc.weights.layout import TensorFile
+
+SNAPSHOTS = "snapshots"  # the subfolder in which runs and callbacks keep them
+_UNREAD_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".gguf", ".onnx", ".pdparams", ".nemo", ".npz")
+_AN_OUTPUT = "an average made from snapshots"
+
+Members = list[Snapshot | PosthocError]  # with an error in place of each snapshot that cannot be read
+
+
+@dataclass
+class Survey:
+    runs: dict[str, Members] = field(default_factory=lambda: defaultdict(list))
+    left_out: list[LeftOut] = field(default_factory=list)
+    unreadable: dict[str, list[LeftOut]] = field(default_factory=dict)  # the files behind each run's errors
+    doubtful: set[str] = field(default_factory=set)  # runs whose files can be read, but not put in order
+
+
+def _reason_by_name(path: Path) -> LeftOut | None:
+    if path.is_dir():
+        return LeftOut(path, _AN_OUTPUT, expected=True) if (path / FOLDER_RECORD).exists() else None
+    if path.name.endswith(_UNREAD_SUFFIXES):
+        return LeftOut(path, "a format that is not read", expected=path.suffix == ".npz")
+    if path.name.startswith("training-state-") or TRAINING_STATE.fullmatch(path.name):
+        return LeftOut(path, "training state", expected=True)
+    if SHARD.search(path.name):
+        return LeftOut(path, "a shard of a model that tells no step")
+    is_snapshot = parse_snapshot_name(path.name) or EDM2_NAME.fullmatch(path.name)
+    if path.name.startswith(f"{RESULT_PREFIX}-") and not is_snapshot:
+        return LeftOut(path, _AN_OUTPUT, expected=True)
+    return None
+
+
+def _may_hold_weights(path: Path, name: Name) -> bool:
+    if path.name.startswith("."):
+        return False
+    if path.is_dir():
+        return (name.numbered and "checkpoint" in name.run and not name.epoch) or holds_weights(path)
+    if split_suffix(path)[1] or path.name.endswith(_UNREAD_SUFFIXES):
+        return path.is_file() or not path.exists()  # A broken link is reported; a pipe would block.
+    return path.is_file() and starts_like_weights(path)
+
+
+def _name(path: Path, options: ReadOptions) -> Name:
+    if own := parse_snapshot_name(path.name):
+        return Name(own[0], step=own[1])
+    if match := EDM2_NAME.fullmatch(path.name):
+        return Name(match[1], step=int(match[2]))
+    if match := EMA_PYTORCH_NAME.fullmatch(path.name):
+        return Name("ema", step=int(match[2]))
+    return read_name(path, options.step_pattern)
+
+
+def _open_file(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | LeftOut:
+    if EDM2_NAME.fullmatch(path.name) and (file := open_weight_file(path, options.key)).kind == "edm2":
+        return LeftOut(path, _AN_OUTPUT, True) if record_of(file) else foreign.edm2_snapshot(file, options)
+    contents = read_contents(path)
+    file = TensorFile(path, contents.kind, contents.sets.get("", {}), contents.metadata)
+    if record := record_of(file):
+        return LeftOut(path, _AN_OUTPUT, True) if record["format"] == RESULT_FORMAT else own_snapshot(file)
+    if (match := EMA_PYTORCH_NAME.fullmatch(path.name)) and "initted" in file.entries:
+        return foreign.ema_pytorch_snapshot(file, int(match[1]), int(match[2]), options)
+    if not contents.sets and (path.suffix == ".pkl" or not name.numbered):
+        return LeftOut(path, "it holds no named tensors", expected=True)
+    checkpoint = file_checkpoint(contents, options.key)
+    if split_suffix(path)[1] in ("", ".pkl"):
+        checkpoint.facts.aside = "the other checkpoints are of another kind of file"
+    return Found(path, name, checkpoint)
+
+
+def _open(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | LeftOut:
+    swept = path.name == "best" and path.with_name("sweep.json").is_file()
+    if swept or path.name in ("sweep-cache", "superseded", "set-aside"):
+        return LeftOut(path, "posthoc put it there", expected=True)
+    try:
+        if not path.is_dir():
+            return _open_file(path, name, options)
+        if name.numbered or name.marks or (path / "trainer_state.json").exists():
+            return Found(path, name, folder_checkpoint(path, options.key))
+        return LeftOut(path, "a folder whose name tells no step")
+    except PosthocError as error:
+        return Found(path, name, error=error) if name.numbered else LeftOut(path, str(error).rstrip("."))
+
+
+def snapshot_folder(path: Path) -> Path:
+    """Where a run keeps its snapshots. Any other folder stands for itself."""
+    return path / SNAPSHOTS if (path / SNAPSHOTS).is_dir() and (path / "config.yaml").is_file() else path
+
+
+def _paths(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise PosthocError(f"{folder} is not a folder." if folder.exists() else f"{folder} does not exist.")
+    paths = sorted(folder.iterdir())
+    inner = sorted((folder / SNAPSHOTS).iterdir()) if (folder / SNAPSHOTS).is_dir() else []
+    if any(parse_snapshot_name(path.name) for path in inner):
+        return [path for path in paths if path.name != SNAPSHOTS] + inner
+    return paths
+
+
+def _groups(found: list[Found], prefix: str | None) -> dict[str, list[Found]]:
+    groups = group(found, prefix)
+    if prefix and prefix not in groups:  # The start of file names also chooses a run.
+        starts = tuple(prefix + separator for separator in SEPARATORS)
+        starts += (prefix,) if prefix.lower().endswith(("epoch", "ep")) else ()
+        if len(chosen := group([item for item in found if item.path.name.startswith(starts)])) == 1:
+            return {prefix: chosen.popitem()[1]}
+    return groups
+
+
+def _place(survey: Survey, everything: list[Found], options: ReadOptions) -> None:
+    """Add other trainers' checkpoints to the runs."""
+    groups, dated, strays = _groups(everything, options.prefix), [], []
+    has_main = bool(survey.runs) or any(
+        found.checkpoint and found.name.numbered and not found.facts.aside for found in everything
+    )
+    for run, members in groups.items():
+        readable = [found for found in members if found.checkpoint]
+        if has_main and run != options.prefix and readable and all(found.facts.aside for found in readable):
+            survey.left_out += [LeftOut(found.path, readable[0].facts.aside or "") for found in members]
+            continue
+        items: Members = [found.error for found in members if found.error]
+        try:
+            timeline = arrange(readable, by_pattern=bool(options.step_pattern)) if readable else None
+        except PosthocError as error:
+            survey.runs[run] += [error, *items]
+            survey.doubtful.add(run)
+            continue
+        if timeline and not timeline.checkpoints and not any(found.time is not None for found in readable):
+            strays += readable
+        elif timeline:
+            items += [foreign.checkpoint_snapshot(one, run, timeline.unit) for one in timeline.checkpoints]
+            survey.left_out += timeline.left_out
+            dated += timeline.checkpoints
+        if items:
+            survey.runs[run] += items
+            survey.unreadable[run] = [LeftOut(f.path, str(f.error).rstrip(".")) for f in members if f.error]
+    survey.left_out += [undated(found, dated) for found in strays]
+
+
+def _set_aside(survey: Survey, prefix: str | None) -> None:
+    """Runs of which nothing can be read, and what EDM2's own tool wrote, do not compete with a real run."""
+    if len(survey.runs) > 1 and prefix != RESULT_PREFIX:
+        outputs = [item for item in survey.runs.pop(RESULT_PREFIX, []) if isinstance(item, Snapshot)]
+        survey.left_out += [LeftOut(item.path, _AN_OUTPUT, expected=True) for item in outputs]
+    readable = {name for name, run in survey.runs.items() if any(isinstance(item, Snapshot) for item in run)}
+    if not (readable or survey.doubtful):
+        return
+    for name in survey.unreadable.keys() - readable - {prefix}:
+        survey.runs.pop(name, None)
+        survey.left_out += survey.unreadable[name]
+
+
+def survey_folder(folder: Path, options: ReadOptions) -> Survey:
+    survey, checkpoints = Survey(), []
+    for path in _paths(folder):
+        name = _name(path, options)
+        if not _may_hold_weights(path, name):
+            continue
+        tracked = parse_snapshot_name(path.name) or EDM2_NAME.fullmatch(path.name)
+        if tracked and options.prefix not in (None, name.run):
+            survey.runs.setdefault(name.run, [])  # Unread, but its name may be suggested.
+            continue
+        item = _reason_by_name(path) or _open(path, name, options)
+        if isinstance(item, Found):
+            checkpoints.append(item)
+        elif isinstance(item, LeftOut):
+            survey.left_out.append(item)
+        elif item.time > 0:
+            survey.runs[item.prefix].append(item)
+        else:
+            survey.left_out.append(LeftOut(path, "saved before training", expected=True))
+    _place(survey, checkpoints, options)
+    _set_aside(survey, options.prefix)
+    survey.runs = dict(survey.runs)
+    survey.left_out.sort()
+    return survey

@@ -1,0 +1,1 @@
+"""The engine that makes weighted sums of stored tensors."""

@@ -1,0 +1,1 @@
+"""`Averager`, and the snapshots that it writes."""

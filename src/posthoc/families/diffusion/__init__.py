@@ -1,0 +1,1 @@
+"""Denoising models that posthoc trains: diffusion, flows, enlargers, six views, and their students."""

@@ -1,0 +1,27 @@
+"""A student that another program distilled. It only works on the grid that it learned (Heek et al. 2024)."""
+
+from typing import Literal
+
+from posthoc.errors import PosthocError
+from posthoc.families.diffusion.task import Diffusion, DiffusionSettings
+from posthoc.tasks.base import Setup
+from posthoc.tasks.settings import SearchSpace
+
+
+class FewStepSettings(DiffusionSettings):
+    solver: Literal["euler"] = "euler"
+
+
+class FewStep(Diffusion):
+    SampleConfig = FewStepSettings
+    takes_guide = False
+
+    def __init__(self, setup: Setup) -> None:
+        if setup.facts is None:
+            raise PosthocError(
+                "the task 'few-step' only samples imported students. Train one with 'distill'."
+            )
+        super().__init__(setup)
+
+    def search_space(self) -> SearchSpace:
+        return {}

@@ -1,0 +1,1 @@
+"""Adversarial generators of images and short clips."""

@@ -1,0 +1,1 @@
+"""LongVideoGAN's two stages."""

@@ -1,0 +1,1 @@
+"""Tokenizers, masked-token models and their styles."""

@@ -1,0 +1,213 @@
+"""A fine-tuned model as diffusers and peft store it."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from posthoc.errors import PosthocError
+from posthoc.families.pipelines.finetune import Finetune
+from posthoc.families.pipelines.kinds.flows import StableDiffusion3
+from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion
+from posthoc.families.pipelines.lora_files import kohya_factors
+from posthoc.families.pipelines.peft_lora import portable_factors
+from posthoc.families.pipelines.pipeline import INDEX, TEXT_FILES, WEIGHT_FILES, library
+from posthoc.storage.atomic import write_json
+from posthoc.tasks.model import Model
+from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.tensors import write_tensors
+
+RECORD, RECORD_FORMAT, RECORD_VERSION = "posthoc.json", "posthoc-export", 1
+DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
+
+
+def write_weights(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype, **metadata: str) -> None:
+    stored = {
+        name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()
+    }
+    write_tensors(path, stored, {"format": "pt", **metadata})
+
+
+def record(model: Model) -> dict[str, Any]:
+    """What other tools' files have no place for. A LoRA's scale is left out: it is in the weights."""
+    settings = model.settings.model_dump(mode="json", exclude={"lora_scale"})
+    size = [model.task.spec.height, model.task.spec.width]
+    return {
+        "format": RECORD_FORMAT,
+        "version": RECORD_VERSION,
+        "sample": settings,
+        "size": size,
+        "origin": model.origin,
+    }
+
+
+def _finetune(model: Model) -> Finetune:
+    if not isinstance(model.task, Finetune):
+        raise PosthocError(
+            "diffusers loads only the models that `posthoc train finetune` made from one of its pipelines. "
+            "Use --to safetensors for this one."
+        )
+    return model.task
+
+
+def write_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    """The base with our network in it, any LoRA merged. The other parts are copied as they are."""
+    task = _finetune(model)
+    write_json(folder / RECORD, record(model))
+    pipeline, (_, height, width) = task.pipeline, task.shape
+    network, config = task.family.network, json.loads(cast(Any, task.main).to_json_string())
+    # The other pipelines take only a square here, or derive their position embeddings from it.
+    if isinstance(task.family, Pixels | StableDiffusion):
+        config["sample_size"] = height if height == width else [height, width]
+    write_json(folder / network / "config.json", _portable(config))
+    write_weights(folder / network / "diffusion_pytorch_model.safetensors", task.plain_state(), dtype)
+    write_json(folder / "scheduler/scheduler_config.json", pipeline.scheduler_config())
+    version = {"_diffusers_version": library("diffusers").__version__}
+    write_json(folder / INDEX, _portable(pipeline.index) | version)
+    others = sorted(pipeline.parts.keys() - {network, "scheduler"})
+    for part in others:
+        _copy_part(pipeline.fetch(*others) / part, folder / part)
+
+
+def _portable(config: dict[str, Any]) -> dict[str, Any]:
+    """Without this machine's paths, and without the code module that early pipelines name."""
+    return {key: value for key, value in config.items() if key not in ("_name_or_path", "_module")}
+
+
+def _copy_part(source: Path, target: Path) -> None:
+    files = {file for pattern in (*TEXT_FILES, *WEIGHT_FILES) for file in source.glob(pattern)}
+    if any(file.suffix == ".safetensors" for file in files):
+        files = {file for file in files if ".bin" not in file.suffixes}
+    target.mkdir()
+    for file in files:
+        shutil.copyfile(file, target / file.name)
+
+
+def lora_file(model: Model) -> dict[str, Tensor]:
+    """For `load_lora_weights`. Pixel pipelines lack that method, so theirs has the names that peft takes."""
+    task = _finetune(model)
+    prefix = f"{task.family.network}." if task.text else ""
+    return {prefix + name: tensor for name, tensor in portable_factors(task.main).items()}
+
+
+def kohya_file(model: Model) -> dict[str, Tensor]:
+    task = _finetune(model)
+    return kohya_factors(task.main, portable_factors(task.main), not isinstance(task.family, StableDiffusion))
+
+
+def write_lora_folder(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    task = _finetune(model)
+    write_json(folder / RECORD, record(model))
+    factors = portable_factors(task.main)
+    layers = [name.removesuffix(".lora_A.weight") for name in factors if name.endswith(".lora_A.weight")]
+    rank = len(factors[f"{layers[0]}.lora_A.weight"])
+    # Only the keys that every version of peft knows.
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
+    write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": hub_name(task)})
+    write_weights(folder / PEFT_LORA, {f"base_model.model.{k}": v for k, v in factors.items()}, dtype)
+    if task.text:
+        write_weights(folder / DIFFUSERS_LORA, lora_file(model), dtype)
+
+
+def hub_name(task: Finetune) -> str | None:
+    return task.model.base.removeprefix("hf://").partition("@")[0] if task.pipeline.on_hub else None
+
+
+def base_name(task: Finetune) -> str:
+    return hub_name(task) or Path(task.model.base).name
+
+
+def about(model: Model, form: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For a fine-tune's card: the Hub's metadata, and rows for the table of settings."""
+    if not isinstance(task := model.task, Finetune):
+        return {}, {}
+    header = {
+        "base_model": hub_name(task),
+        "license": task.pipeline.licence,
+        "library_name": None if form == "safetensors" else "diffusers",
+        "pipeline_tag": "text-to-image" if task.text else "unconditional-image-generation",
+        "tags": ["lora"] if form in ("lora", "kohya") else None,
+    }
+    rows = {
+        "Base": base_name(task),
+        "Base's revision": task.pipeline.revision,
+        "Prediction": task.family.prediction,
+        "LoRA rank": task.model.lora and task.model.lora.rank,
+    }
+    return {key: value for key, value in header.items() if value}, rows
+
+
+def pipeline_usage(model: Model, out: Path) -> str:
+    return _usage(model, out.name, [], [])
+
+
+def lora_usage(model: Model, out: Path) -> str:
+    task = _finetune(model)
+    if not task.model.lora:
+        raise PosthocError("this model has no LoRA: its whole network was trained. Use --to diffusers.")
+    return _usage(model, base_name(task), *_lora_lines(task, out))
+
+
+def kohya_usage(model: Model, out: Path) -> str:
+    task, usage = _finetune(model), lora_usage(model, out)
+    if not task.text:
+        raise PosthocError(
+            "kohya's names are for text-to-image models, and this one takes no text. Use --to lora."
+        )
+    where = f"# For ComfyUI, put {out.name!r} in models/loras, and load it at strength 1."
+    if isinstance(task.family, StableDiffusion3):
+        return f"{where}\n# diffusers does not read these names for SD3. For it, export with --to lora."
+    return f"{where}\n{usage}"
+
+
+def _usage(model: Model, source: str, imports: list[str], lines: list[str]) -> str:
+    """Python that samples the pipeline `source` with the chosen settings, and needs no posthoc."""
+    task = _finetune(model)
+    settings = task.completed(model.settings)
+    kind = task.pipeline.kind if task.text else "DDPMPipeline"
+    scheduler = type(task.scheduler(settings)).__name__
+    arguments = f"num_inference_steps={settings.steps}"
+    if task.text:
+        prompt = settings.prompts[0] if settings.prompts else "a photo"
+        arguments = f"{prompt!r}, {arguments}, guidance_scale={settings.guidance}"
+        arguments += f", height={task.spec.height}, width={task.spec.width}"
+        arguments += f", negative_prompt={settings.negative_prompt!r}" if settings.negative_prompt else ""
+    absent = [part for part in task.family.parts if part not in task.pipeline.weighted]
+    without = "".join(f", {part}=None, {part.replace('text_encoder', 'tokenizer')}=None" for part in absent)
+    repair = ", clip_sample=False" if task.family.scheduler_repairs and lines else ""
+    return "\n".join(
+        [
+            "import torch",
+            f"from diffusers import {', '.join(sorted([kind, scheduler]))}",
+            *imports,
+            "",
+            f"pipe = {kind}.from_pretrained({source!r}{without})",
+            *lines,
+            f"pipe.scheduler = {scheduler}.from_config(pipe.scheduler.config{repair})",
+            f"image = pipe({arguments}, generator=torch.Generator().manual_seed(0)).images[0]",
+        ]
+    )
+
+
+def _lora_lines(task: Finetune, out: Path) -> tuple[list[str], list[str]]:
+    """Imports, and the lines that put the adapter into `pipe`."""
+    one_file = out.suffix == ".safetensors"
+    if task.text:
+        folder, file = (".", out.name) if one_file else (out.name, DIFFUSERS_LORA)
+        return [], [f"pipe.load_lora_weights({folder!r}, weight_name={file!r})"]
+    if not one_file:
+        line = f"pipe.unet = PeftModel.from_pretrained(pipe.unet, {out.name!r}).merge_and_unload()"
+        return ["from peft import PeftModel"], [line]
+    rank = task.model.lora and task.model.lora.rank
+    return [
+        "from peft import LoraConfig, inject_adapter_in_model, set_peft_model_state_dict",
+        "from safetensors.torch import load_file",
+    ], [
+        f"factors = load_file({out.name!r})",
+        "layers = {name.partition('.lora_')[0] for name in factors}",
+        f"inject_adapter_in_model(LoraConfig(r={rank}, lora_alpha={rank}, target_modules=layers), pipe.unet)",
+        "set_peft_model_state_dict(pipe.unet, factors)",
+    ]

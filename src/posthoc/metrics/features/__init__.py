@@ -1,0 +1,1 @@
+"""The networks and functions that turn samples into feature vectors."""

@@ -1,1 +1,0 @@
-"""Other projects' models: import and export side by side."""

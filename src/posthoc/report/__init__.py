@@ -1,0 +1,1 @@
+"""What a sweep shows: the page, its plots and the terminal's table."""

@@ -1,0 +1,139 @@
+"""What a run's report shows beside the scores: facts of the run, real images, and same-seed samples."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc.data.sets.views import for_scoring
+from posthoc.data.sources import Data
+from posthoc.data.types import Batch
+from posthoc.media.images import shown_like
+from posthoc.metrics.reference import shuffled
+from posthoc.models.run import StoredRun
+from posthoc.scoring.scorer import Scorer
+from posthoc.search.runs.trials import Trials
+from posthoc.search.space import LENGTH, Candidate, Space
+from posthoc.search.verdict import Verdict
+from posthoc.units import format_calls, format_count, format_seconds
+
+_REAL_ITEMS_SEARCHED = 256
+
+
+@dataclass
+class Gallery:
+    sections: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """Rows of pictures, by their section's title and their own caption."""
+    captions: list[str] = field(default_factory=list)
+    """The class or prompt of each place in a row."""
+    fps: float | None = None
+
+
+def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
+    """What was trained, on what, and for how long."""
+    task, spec = run.template.task, run.template.task.spec
+    kind = run.template.blueprint["task"]
+    size = sum(entry.numel for entry in run.snapshots.snapshots[-1].entries.values())
+    facts = {
+        "Model": f"{kind if isinstance(kind, str) else kind['target']}, {format_count(size)} trained numbers"
+    }
+    if base := run.template.blueprint["model"].get("base"):
+        facts["Fine-tuned from"] = str(base)
+    if data:
+        source = run.config.data
+        name = source.path or source.target or ", ".join(source.sets)
+        classes = f" in {len(spec.classes)} classes" if spec.classes and not task.takes_prompts else ""
+        items = f"{len(data.reference):,} {spec.contents}"
+        items += f" at {spec.fps:.4g} frames a second" if spec.fps else ""
+        facts["Data"] = f"{name}: {items}{classes}" if name else f"{items}{classes}"
+    facts["Trained for"] = f"{format_count(run.snapshots.times[-1])} samples"
+    rows = [row for row in run.folder.read_metrics() if row.get("samples_per_second")]
+    steps = pairwise([{"samples": 0}, *rows])
+    if seconds := sum(
+        (row["samples"] - before["samples"]) / row["samples_per_second"] for before, row in steps
+    ):
+        facts["Trained for"] += f", {format_seconds(seconds)}"
+    facts["Snapshots"] = f"{len(run.snapshots.snapshots):,}, at {len(run.snapshots.times):,} times"
+    return facts
+
+
+def gallery_of(trials: Trials, space: Space, verdict: Verdict) -> Gallery:
+    config, scorer, winner = trials.panel.config, trials.panel.scorer, verdict.winner
+    if not config.pictures:
+        return Gallery()
+    sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}
+    rivals = {role: one for role, one in sound.items() if role in ("plain", "base") or one.other}
+    tracked = {role: one for role, one in sound.items() if role.startswith("tracked")}
+    rivals |= dict(list(tracked.items())[-1:])
+    shown = {
+        "The winner, beside what you would have without a search": {
+            _with_calls(role, one): one for role, one in {"winner": winner, **rivals}.items()
+        },
+        "The best setting at lower costs": {
+            _with_calls("", one): one for one in reversed(verdict.curve[:-1])
+        },
+        "The winner's settings at other EMA lengths": _other_lengths(winner, space, config.picture_lengths),
+    }
+    drawn = trials.pictures(list({one: 0 for row in shown.values() for one in row.values()}), config.pictures)
+    sections = {
+        title: {caption: drawn[one] for caption, one in rows.items()} for title, rows in shown.items()
+    }
+    asked = asked_of(scorer, config.pictures, trials.run.template.task.spec.classes)
+    if (real := real_images(scorer, config.pictures)) is not None:
+        first = next(iter(sections))
+        sections[first] = {"real images": real, **sections[first]}
+        if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
+            sections[first] = {"sources": shown_like(sources, real), **sections[first]}
+    return Gallery(sections, asked, trials.run.template.task.spec.fps)
+
+
+def _with_calls(role: str, candidate: Candidate) -> str:
+    return ", ".join(filter(None, [role, format_calls(candidate.calls)]))
+
+
+def _other_lengths(winner: Candidate, space: Space, count: int) -> dict[str, Candidate]:
+    axis = space.axis(LENGTH)
+    assert axis
+    lengths = dict.fromkeys(axis.value(place) for place in torch.linspace(*axis.reach, count).tolist())
+    return {
+        f"std {std:g}": replace(winner, point=replace(winner.point, length=std, groups=()))
+        for std in lengths
+        if isinstance(std, float)
+    }
+
+
+def _conditions(batch: Batch, key: str | None) -> list[Any]:
+    if key is None or key not in batch:
+        return []
+    return list(batch[key]) if key == "caption" else torch.as_tensor(batch[key]).tolist()
+
+
+def asked_of(scorer: Scorer, count: int, classes: Sequence[str]) -> list[str]:
+    asked = _conditions(scorer.condition(range(count)), scorer.condition_key)
+    return [item if isinstance(item, str) else classes[item] for item in asked if not isinstance(item, list)]
+
+
+def real_images(scorer: Scorer, count: int) -> Tensor | None:
+    """Of the same class or caption as the sample in each place, where one is found."""
+    if scorer.real is None or scorer.real.spec.kind != "pixels":
+        return None
+    if scorer.takes_sources:
+        return scorer.pairs.pictures(range(count))
+    real, key = for_scoring(scorer.real), scorer.condition_key
+    wanted = _conditions(scorer.condition(range(count)), key)
+    order = shuffled(len(real))[: _REAL_ITEMS_SEARCHED if wanted else count]
+    found: dict[int, Tensor] = {}
+    for item in order:
+        batch = real.load([item])
+        (own,) = _conditions(batch, key) or [None]
+        places = [place for place in range(count) if place not in found]
+        matching = [place for place in places if not wanted or own is None or wanted[place] == own]
+        found |= dict.fromkeys(matching[:1], batch["image"][0])
+        if len(found) == count:
+            break
+    blank = torch.full_like(real.load([0])["image"][0], 255)
+    return torch.stack([found.get(place, blank) for place in range(count)])

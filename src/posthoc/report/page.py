@@ -1,0 +1,79 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+import base64
+import io
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch.nn.functional as F
+from torch import Tensor
+
+from posthoc import media
+from posthoc.errors import printable
+from posthoc.media.images import to_pil
+from posthoc.media.video import preview_rate
+from posthoc.report.gallery import Gallery
+from posthoc.report.glossary import glossary_of
+from posthoc.report.plots import draw_plots
+from posthoc.report.tables import checkpoint_table, final_table, round_table, with_margin
+
+_LARGEST_EDGE, _SMALLEST_SHOWN = 256, 72
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _picture(sample: Tensor, fps: float | None) -> str:
+    """An image (C, H, W), or a clip (C, T, H, W) that plays."""
+    if (shrink := -(-max(sample.shape[-2:]) // _LARGEST_EDGE)) > 1:
+        smaller = F.avg_pool2d(sample.flatten(0, -3).float(), shrink, ceil_mode=True)
+        sample = smaller.round().byte().unflatten(0, sample.shape[:-2])
+    if sample.ndim == 3:
+        to_pil(sample).save(file := io.BytesIO(), "png")
+        return _data_url("png", file.getvalue())
+    with tempfile.TemporaryDirectory() as folder:
+        media.save_video_grid(sample[None], path := Path(folder) / "clip.gif", preview_rate(fps), padding=0)
+        return _data_url("gif", path.read_bytes())
+
+
+def render_report(
+    name: str,
+    record: Mapping[str, Any],
+    gallery: Gallery | None = None,
+    metrics: Sequence[Mapping[str, Any]] = (),
+) -> str:
+    """`metrics` are the rows of `metrics.jsonl`."""
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("posthoc.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    gallery = gallery or Gallery()
+    edges = [row.shape[-1] for rows in gallery.sections.values() for row in rows.values()]
+    rivals = [row for row in record["final"][1:] if any("winner's cost" in role for role in row["roles"])]
+    return templates.get_template("page.html").render(
+        name=name,
+        record=record,
+        with_margin=with_margin,
+        checkpoint_table=checkpoint_table,
+        rival=rivals[0] if rivals else None,
+        final=final_table(record, labels=False),
+        rounds=[(rows[0]["samples"], round_table(record, rows)) for rows in record["rounds"]],
+        plots=[(plot, _data_url("svg+xml", plot.svg)) for plot in draw_plots(record, metrics)],
+        sections={
+            title: {
+                caption: [_picture(one, gallery.fps) for one in samples] for caption, samples in rows.items()
+            }
+            for title, rows in gallery.sections.items()
+            if rows
+        },
+        captions=gallery.captions,
+        edge=min(max([_SMALLEST_SHOWN, *edges]), _LARGEST_EDGE),
+        coarse=min(edges, default=0) < _SMALLEST_SHOWN,
+        glossary=glossary_of(record),
+    )

@@ -1,0 +1,240 @@
+"""The one scorer, for `eval`, for scores during training and for the sweep."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from math import prod
+
+import torch
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.config.sweep import SweepConfig
+from posthoc.data.sets.views import for_scoring
+from posthoc.data.sources import Data
+from posthoc.data.types import Batch, Dataset, DataSpec
+from posthoc.devices import batch_to_device
+from posthoc.errors import PosthocError
+from posthoc.methods.pixels import NotFinite
+from posthoc.metrics.colour import colour_similarity
+from posthoc.metrics.condition import ConditionKey, condition_key, condition_of
+from posthoc.metrics.estimate import Estimate
+from posthoc.metrics.evaluation import renumbered
+from posthoc.metrics.features.extractor import Extractor
+from posthoc.metrics.features.table import FeatureChoice
+from posthoc.metrics.fit import Thumbnails
+from posthoc.metrics.metric import Answers, Metric, Samples
+from posthoc.metrics.reference import Reference, reference_of, shuffled, stored_reference
+from posthoc.scoring.pairs import RealPairs
+from posthoc.seeding import Noise
+from posthoc.tasks.base import Task
+from posthoc.tasks.model import Model
+
+SEARCH_SEEDS = 10**9
+"""Choices are made on seeds from here on, which leaves 0, 1, 2, ... fresh for final scores and for users."""
+_CONDITIONS_AT_ONCE = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """A feature network, and the real images as it sees them."""
+
+    extractor: Extractor
+    reference: Reference
+    thumbnails: Thumbnails | None = None
+    """For samples that have sources. They follow the features in each row."""
+
+    @property
+    def width(self) -> int:
+        return len(self.reference.moments.mean) + (prod(self.thumbnails.size) if self.thumbnails else 0)
+
+    def __call__(self, pictures: Tensor) -> Tensor:
+        features = self.extractor(pictures)
+        return torch.cat([features, self.thumbnails(pictures)], 1) if self.thumbnails else features
+
+
+def default_batch(model: Model) -> int:
+    """Small samples need large batches to keep a device busy, and large ones must fit its memory."""
+    task, spec = model.task, model.last.task.spec
+    pixels = spec.height * spec.width * (spec.frames or 1)
+    return max(4, min(256, (2**16 if task.device.type == "cpu" else 2**21) // pixels))
+
+
+def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
+    """Refuse, before any training, a sweep that could not be run after it."""
+    if config.by_loss and not task.has_held_out_loss:
+        raise PosthocError("this task has no loss that compares its candidates. Set sweep.metric=auto.")
+    if config.by_loss and (data is None or data.held_out is None):
+        raise PosthocError("sweep.metric=loss needs held-out data. Set data.holdout, for instance to 0.1.")
+    if data and (reason := why_no_reference(config, data)):
+        raise PosthocError(reason)
+
+
+def why_no_reference(config: SweepConfig, data: Data) -> str | None:
+    """Why samples cannot be scored against this data, if they are to be."""
+    if config.by_loss or config.reference:
+        return None
+    if data.spec.kind != "pixels":
+        return (
+            f"the data holds {data.spec.kind}, and samples are scored against pictures. Give statistics "
+            "as sweep.reference=FILE.npz, or set sweep.metric=loss."
+        )
+    return "a score needs at least 2 reference images." if len(for_scoring(data.reference)) < 2 else None
+
+
+class Scorer:
+    """For any models of `model`'s task. Every rank makes every call.
+
+    Samples go by numbered seeds. Classes take turns; captions and vector labels come from the real items.
+    So do sources, from held-out items if there are any.
+    """
+
+    def __init__(self, model: Model, real: Dataset | Data | None, batch: int | None = None) -> None:
+        """Given a run's whole `Data`, it can score held-out loss too."""
+        self._model, self._task = model, model.task
+        self.data = real if isinstance(real, Data) else None
+        self.real = real.reference if isinstance(real, Data) else real
+        self._batch = batch or default_batch(model)
+        self._encoded_conditions = lru_cache(16)(self._encode_conditions)
+
+    @cached_property
+    def _order(self) -> list[int]:
+        return shuffled(len(self.real or ()))
+
+    @property
+    def takes_sources(self) -> bool:
+        return self._task.source_shape is not None
+
+    @cached_property
+    def pairs(self) -> RealPairs:
+        return RealPairs(self._task, self.real, self.data.held_out if self.data else None, SEARCH_SEEDS)
+
+    def condition(self, seeds: Sequence[int]) -> Batch:
+        task, real = self._task, self.real
+        if self.takes_sources:
+            return self.pairs.condition(seeds)
+        key = "caption" if task.takes_prompts else "label" if task.spec.label_dim else None
+        if key is None:
+            return task.condition(seeds)
+        items = real.load([self._order[seed % len(real)] for seed in seeds]) if real else {}
+        if key in items:
+            return {**task.condition(seeds), key: items[key]}
+        if own := task.condition(seeds):
+            return own
+        raise PosthocError(f"this model needs a {key} for each sample. Give reference images that have them.")
+
+    @cached_property
+    def condition_key(self) -> ConditionKey | None:
+        return condition_key(self.condition([0]))
+
+    def _encode_conditions(self, seeds: range) -> Tensor | None:
+        if self.condition_key is None:
+            return None
+        parts = [seeds[at : at + _CONDITIONS_AT_ONCE] for at in range(0, len(seeds), _CONDITIONS_AT_ONCE)]
+        encoded = [condition_of(self.condition(part)) for part in parts]
+        return torch.cat([part for part in encoded if part is not None])
+
+    def judge(
+        self,
+        choice: FeatureChoice,
+        statistics: str | None = None,
+        count: int | None = None,
+        extractor_for: Callable[[DataSpec, FeatureChoice], Extractor] | None = None,
+    ) -> Judge:
+        """By a file of `statistics`, or else by `count` of the real images."""
+        if statistics:
+            return self._fitted(*stored_reference(statistics, choice, self.pictures(self._model, [0])))
+        assert self.real is not None, "without real images there must be statistics"
+        spec = self.real.spec
+        return self.judge_by(extractor_for(spec, choice) if extractor_for else choice.extractor(spec), count)
+
+    def judge_by(self, extractor: Extractor, count: int | None) -> Judge:
+        assert self.real is not None
+        reference = reference_of(for_scoring(self.real), extractor, count, condition=self.condition_key)
+        return self._fitted(extractor, reference)
+
+    def _fitted(self, extractor: Extractor, reference: Reference) -> Judge:
+        """The real images' conditions count only if the samples have the same kind."""
+        seeds = range(max(1, len(self._task.spec.classes)))
+        if not self._labelled(torch.empty(len(seeds), 0), seeds, reference).shares_condition_with(reference):
+            reference = replace(reference, condition=None)
+        return Judge(extractor, reference, self.pairs.thumbnails if self.takes_sources else None)
+
+    def _draw(self, model: Model, seeds: Sequence[int]) -> Tensor:
+        ((_, samples),) = model.batches(seeds, self.condition(seeds), len(seeds))
+        return samples
+
+    def pictures(self, model: Model, seeds: Sequence[int]) -> Tensor:
+        return distributed.spread(seeds, lambda part: self._draw(model, part), self._batch, "pictures")
+
+    def colours(self, model: Model, seeds: Sequence[int], frames: int) -> Tensor:
+        """Each seed's colour similarity over so many frames, which are drawn a segment at a time."""
+
+        def work(part: Sequence[int]) -> Tensor:
+            return colour_similarity(model.segments(part, frames, self.condition(part), len(part)))
+
+        return distributed.spread(seeds, work, self._batch, "colours of samples")
+
+    def features(self, model: Model, seeds: Sequence[int], *judges: Judge, lenient: bool = False) -> Tensor:
+        """A row for each seed, with one judge's features after another's.
+
+        Samples that are not finite are an error, or with `lenient` give rows of NaN.
+        """
+
+        def work(part: Sequence[int]) -> Tensor:
+            with suppress(*([NotFinite] if lenient else [])):
+                samples = self._draw(model, part)
+                return torch.cat([judge(samples) for judge in judges], 1)
+            return torch.full((len(part), sum(judge.width for judge in judges)), torch.nan)
+
+        return distributed.spread(seeds, work, self._batch, "samples")
+
+    def _labelled(self, features: Tensor, seeds: range, reference: Reference) -> Samples:
+        samples = Samples(features, self._encoded_conditions(seeds))
+        return renumbered(samples, self._task.spec.classes, reference)
+
+    def samples(self, rows: Tensor, seeds: range, judge: Judge) -> Samples:
+        """The judge's rows of these seeds, with what each was asked to show."""
+        moments = judge.reference.moments
+        width = len(moments.mean)
+        samples = self._labelled(rows[:, :width], seeds, judge.reference)
+        if judge.thumbnails is None:
+            return samples
+        real = self.pairs.rows(judge, seeds, self._batch)
+        by_features = Answers(rows[:, :width], real[:, :width], float(moments.covariance.trace()))
+        by_thumbnails = Answers(rows[:, width:], real[:, width:], self.pairs.thumbnail_spread)
+        return replace(samples, answers=(by_features, by_thumbnails))
+
+    def score(self, metric: Metric, model: Model, seeds: range, judge: Judge | None) -> Estimate:
+        if metric.rows == "losses":
+            return metric.estimate(Samples(self.losses(model, seeds)), None)
+        assert judge
+        samples = self.samples(self.features(model, seeds, judge), seeds, judge)
+        return metric.estimate(samples, judge.reference)
+
+    @cached_property
+    def held_out(self) -> Dataset | None:
+        """As the loss reads it; None if there is none, or if the task has no such loss."""
+        if self.data is None or self.data.held_out is None or not self._task.has_held_out_loss:
+            return None
+        items = self._task.prepare(self.data).held_out
+        return None if items is None or self._losses(self._model, items, [0]) is None else items
+
+    def _losses(self, model: Model, items: Dataset, draws: Sequence[int]) -> Tensor | None:
+        device = model.task.device
+        batch = batch_to_device(items.load([draw % len(items) for draw in draws]), device)
+        with model.sampling():
+            return model.task.held_out_loss(batch, Noise.of(draws, "held-out", device=device))
+
+    def losses(self, model: Model, draws: Sequence[int]) -> Tensor:
+        """The loss of each numbered draw of a held-out item and its noise."""
+        if (items := self.held_out) is None:
+            raise PosthocError(
+                "there is no held-out loss here: it needs data.holdout and a task that has one."
+            )
+
+        def work(part: Sequence[int]) -> Tensor:
+            return torch.as_tensor(self._losses(model, items, part)).detach().float().cpu()
+
+        return distributed.spread(draws, work, self._batch, "held-out loss")

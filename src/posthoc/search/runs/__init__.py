@@ -1,0 +1,1 @@
+"""The sweep of one of posthoc's own runs."""

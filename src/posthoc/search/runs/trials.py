@@ -1,0 +1,128 @@
+"""A run's candidates as models, and their samples' scores, each computed once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc import distributed
+from posthoc.errors import quietly
+from posthoc.metrics.estimate import Estimate
+from posthoc.models.run import StoredRun
+from posthoc.scoring.panel import Panel
+from posthoc.scoring.scorer import SEARCH_SEEDS
+from posthoc.search.engine import Outcome
+from posthoc.search.space import Candidate
+from posthoc.search.store import RowStore
+from posthoc.storage.hashing import weights_fingerprint
+from posthoc.tasks.model import Model
+
+_TIMED_SAMPLES = 64
+
+
+@dataclass
+class Trials:
+    """Every rank makes every call."""
+
+    run: StoredRun
+    panel: Panel
+    store: RowStore
+    guide: Model | None = None
+    """The separate model that guides, if the config names one."""
+    others: Mapping[str, Model] = field(default_factory=dict)
+    """The models that the task offers for comparison."""
+
+    def __post_init__(self) -> None:
+        model, real, guide = self.panel.model, self.panel.scorer.real, self.guide
+        self._others = {role: other.fingerprint() for role, other in self.others.items()}
+        guided_by = guide and [guide.blueprint, *map(weights_fingerprint, guide.task.networks.values())]
+        # Prompts and vector labels come from the real items.
+        self._common = [dict(model.settings), model.precision, guided_by, real and real.fingerprint()]
+        if model.task.source_shape:
+            self._common.append(self.panel.scorer.pairs.items.fingerprint())
+
+    def model(self, candidate: Candidate) -> Model:
+        """Valid until the next is asked for."""
+        if candidate.other:
+            return self.others[candidate.other]
+        guide = candidate.guide or (self.guide if candidate.settings.get("guidance", 1) != 1 else None)
+        with quietly():
+            return self.run.model(
+                candidate.point, guide, precision=self.panel.model.precision, **candidate.settings
+            )
+
+    def _rows(
+        self, what: Any, candidates: Sequence[Candidate], count: int, make: Callable[[Model, range], Tensor]
+    ) -> Iterator[Tensor]:
+        """Each candidate's first `count` rows of the series `what`."""
+
+        def series(one: Candidate) -> list[Any]:
+            return [what, self._others[one.other] if one.other else one.record(), self._common]
+
+        def expect(missing: list[Candidate]) -> None:
+            self.run.expect(point for one in missing for point in one.points)
+
+        return self.store.rows_of_each(
+            candidates, series, count, lambda one, numbers: make(self.model(one), numbers), expect
+        )
+
+    def _losses(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Tensor]:
+        scorer = self.panel.scorer
+        what = ["losses", seeds.start, scorer.held_out and scorer.held_out.fingerprint()]
+        return self._rows(
+            what, candidates, len(seeds), lambda model, part: scorer.losses(model, _at(seeds, part))
+        )
+
+    def _features(self, candidates: Sequence[Candidate], seeds: range, final: bool) -> Iterator[Tensor]:
+        judges = self.panel.judges(final)
+
+        def make(model: Model, part: range) -> Tensor:
+            return self.panel.scorer.features(model, _at(seeds, part), *judges, lenient=True)
+
+        what = ["features", seeds.start, [judge.extractor.record for judge in judges]]
+        return self._rows(what, candidates, len(seeds), make)
+
+    def _outcomes(self, candidates: Sequence[Candidate], seeds: range, final: bool) -> Iterator[Outcome]:
+        panel = self.panel
+        rows = self._losses(candidates, seeds) if panel.by_loss else self._features(candidates, seeds, final)
+        return (panel.outcome(part, seeds, final) for part in rows)
+
+    def measure(self, candidates: Sequence[Candidate], count: int) -> Iterator[Outcome]:
+        return self._outcomes(candidates, range(SEARCH_SEEDS, SEARCH_SEEDS + count), final=False)
+
+    def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
+        return self._outcomes(candidates, range(self.panel.config.final_images), final=True)
+
+    def screen(self, candidates: Sequence[Candidate], count: int) -> dict[Candidate, Outcome]:
+        """By held-out loss, at the price of one network call a sample."""
+        losses = self._losses(candidates, range(SEARCH_SEEDS, SEARCH_SEEDS + count))
+        estimates = (
+            Estimate.mean_of(rows) if rows.isfinite().all() else Estimate(math.inf) for rows in losses
+        )
+        return dict(zip(candidates, map(Outcome, estimates), strict=True))
+
+    def pictures(self, candidates: Sequence[Candidate], count: int) -> dict[Candidate, Tensor]:
+        drawn = self._rows("pictures", candidates, count, self.panel.scorer.pictures)
+        return dict(zip(candidates, drawn, strict=True))
+
+    def speed(self, candidate: Candidate) -> float:
+        """Samples a second. It is stored, so that a resumed sweep makes the same plan."""
+        panel, seeds = self.panel, range(_TIMED_SAMPLES * distributed.world_size())
+        judge = None if panel.by_loss else panel.judge
+
+        def timed(model: Model, _: range) -> Tensor:
+            panel.scorer.score(panel.metric, model, seeds[:2], judge)
+            began = monotonic()
+            panel.scorer.score(panel.metric, model, seeds, judge)
+            return torch.tensor(distributed.gather_objects(len(seeds) / (monotonic() - began))[:1])
+
+        what = ["speed", len(seeds), panel.describe(), self.run.device.type]
+        return float(next(self._rows(what, [candidate], 1, timed)))
+
+
+def _at(seeds: range, numbers: range) -> range:
+    return seeds[numbers.start : numbers.stop]

@@ -1,0 +1,92 @@
+"""All that a checkpoint file holds, and which of its sets of tensors is the model."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from posthoc.errors import PosthocError, suggestion
+from posthoc.weights.inert import as_numpy, module_entries
+from posthoc.weights.layout import DamagedFile, Entry, Files, TensorFile
+
+TRAINING_KEY = re.compile(
+    r"optim(izers?)?(_states?|_state_dict)?|(lr_)?schedulers?(_state_dict)?|(amp_|grad_|loss_)?scaler"
+    r"|\w*rng(_states?)?|random_states?|train_state|dataloader|callbacks|loops|averaging_state|hyper_parameters"
+)
+_MAX_DEPTH = 3
+
+
+@dataclass
+class Contents:
+    path: Path
+    kind: str  # as in `TensorFile`
+    top: dict[Any, Any]  # the saved dictionary, or a safetensors file's metadata
+    sets: dict[str, dict[str, Entry]]  # by dotted key; "" is the top
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def models(self) -> list[str]:
+        """The keys of the sets that may be a model's weights."""
+        keys = [key for key in self.sets if not TRAINING_KEY.fullmatch(key.partition(".")[0])]
+        top_is_a_model = any("." in name or name == "weight" for name in self.sets.get("", ()))
+        if "" in keys and len(keys) > 1 and not top_is_a_model:
+            keys.remove("")  # A loss or a generator's state beside the weights.
+        return keys
+
+    def choose(self, key: str | None = None) -> str:
+        """The key of the weights. The user's `key` is needed where there are several sets."""
+        if self.kind == "safetensors":
+            return ""
+        if key is not None:
+            if key not in self.sets:
+                known = suggestion(key, filter(None, self.sets))
+                raise PosthocError(f"{self.path} has no weights under '{key}'.{known}")
+            return key
+        keys = self.models
+        if "pytorch-lightning_version" in self.top and "state_dict" in keys:
+            return "state_dict"
+        if not keys:
+            raise DamagedFile(self.path, "it holds no named tensors")
+        if len(keys) > 1 and "" not in keys:
+            raise PosthocError(
+                f"{self.path} holds several sets of tensors: {', '.join(keys)}. "
+                "Choose one with --key, or key= in Python."
+            )
+        return min(keys)
+
+    def file(self, key: str) -> TensorFile:
+        return TensorFile(self.path, self.kind, self.sets[key], self.metadata)
+
+
+def _state_dicts(value: Any, key: str, depth: int) -> Iterator[tuple[str, dict[str, Entry]]]:
+    if entries := module_entries(value):
+        yield key, entries
+    elif isinstance(value, dict) and depth < _MAX_DEPTH and "param_groups" not in value:
+        named = {name: item for name, item in value.items() if isinstance(name, str)}
+        if entries := {name: item for name, item in named.items() if type(item) is Entry}:
+            yield key, entries
+        for name, item in named.items():
+            yield from _state_dicts(item, f"{key}.{name}" if key else name, depth + 1)
+
+
+def state_dicts(value: Any) -> dict[str, dict[str, Entry]]:
+    """Every module and every dictionary of named tensors in `value`, by dotted key."""
+    return dict(_state_dicts(value, "", 0))
+
+
+def stored_number(stored: Any) -> float | None:
+    """A saved number, be it Python's, numpy's or a tensor of one element."""
+    if type(stored) is Entry and stored.numel == 1 and re.fullmatch(r"(u?int|float)\d+", stored.dtype):
+        value = np.empty(1, stored.dtype)
+        with Files() as files:
+            files.read(stored, 0, value.data.cast("B"))
+        stored = value[0]
+    try:
+        stored = as_numpy(stored)
+    except (TypeError, ValueError, AttributeError, IndexError):
+        return None
+    number = stored.item() if isinstance(stored, np.integer | np.floating) else stored
+    return number if type(number) in (int, float) and not abs(number) > 1e300 else None

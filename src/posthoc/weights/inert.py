@@ -1,0 +1,179 @@
+"""Unpickling that imports nothing and calls nothing the file names.
+
+Each global becomes a stand-in of ours: a container, the location of a tensor, or an inert record.
+"""
+
+import io
+import math
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from posthoc.weights.layout import ITEM_SIZES, Entry, is_shape
+
+STORAGE_DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Untyped": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+}
+_MAX_EXPANDED = 2**30  # bytes; with strides of 0, a few stored numbers can claim any size
+
+
+class Storage(NamedTuple):
+    source: Path | bytes
+    offset: int
+    nbytes: int
+    dtype: str
+
+
+class Inert(dict[Any, Any]):
+    """What the file says about an object of the class called `name`. Its items are the object's items."""
+
+    name = ""
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __new__(cls, *args: Any, **_: Any) -> "Inert":
+        record = super().__new__(cls)
+        record.args = args
+        return record
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *args: Any) -> "Inert":
+        return type(self)(self, *args)
+
+    def extend(self, items: Any) -> None:
+        self.args += tuple(items)
+
+    def __repr__(self) -> str:
+        return f"<inert {self.name}>"
+
+
+def _tensor(storage: Storage, start: int, shape: Any, strides: Any, dtype: str) -> Entry:
+    shape, strides, size = tuple(shape), tuple(strides), ITEM_SIZES[dtype]
+    are_counts = is_shape(shape) and all(is_shape([number]) for number in (start, *strides))
+    if type(storage) is not Storage or not are_counts:
+        raise ValueError("a tensor has an impossible layout")
+    dense, span, expected = True, 1, 1
+    for length, stride in zip(shape[::-1], strides[::-1], strict=True):
+        dense &= length == 1 or stride == expected
+        span += (length - 1) * stride
+        expected *= length
+    if expected and (start + span) * size > storage.nbytes:
+        raise ValueError("a tensor reaches past its storage")
+    if expected * size > max(storage.nbytes, _MAX_EXPANDED):
+        raise ValueError("a tensor is far larger than its storage")
+    offset = storage.offset + start * size
+    return Entry(storage.source, offset, dtype, shape, None if dense or not expected else strides)
+
+
+def _dtype_name(record: Any) -> str:
+    return record.name.rpartition(".")[2]
+
+
+def storage_dtype(kind: Any) -> str:
+    return STORAGE_DTYPES[_dtype_name(kind).removesuffix("Storage")]
+
+
+class InertUnpickler(pickle.Unpickler):
+    """`locate` turns a torch file's reference to a storage, or a storage's own bytes, into a `Storage`."""
+
+    def __init__(self, data: bytes, locate: Callable[[Any], Any]) -> None:
+        super().__init__(io.BytesIO(data), encoding="latin1")
+        self._locate = locate
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._locate(pid)
+
+    def find_class(self, module: str, name: str, /) -> Any:
+        # Functions and classes are made anew for each file, since a pickle can set attributes on them.
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "builtins" | "__builtin__", "set" | "frozenset":
+                return set if name == "set" else frozenset
+            case "builtins" | "__builtin__", "bytes":
+                return lambda: b""
+            case "_codecs", "encode":
+                return lambda text, _: str.encode(text, "latin1")
+            case "torch.storage", "_load_from_bytes":
+                return lambda payload: self._locate(payload)
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda *args: _tensor(args[0], args[1], args[2], args[3], args[0].dtype)
+            case "torch._utils", "_rebuild_tensor_v3":
+                return lambda *args: _tensor(args[0], args[1], args[2], args[3], _dtype_name(args[6]))
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return lambda tensor, *_: tensor
+            case "torch._tensor", "_rebuild_from_type_v2":
+                return lambda rebuild, _, args, __: rebuild(*args)
+        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+
+
+def as_numpy(value: Any) -> Any:
+    """The array or scalar of numbers or text that a record describes; anything else as it is."""
+    if not isinstance(value, Inert) or not value.name.startswith("numpy."):
+        return value
+    match value.name.rpartition(".")[2], value.args, value.state:
+        case "_reconstruct", _, (_, shape, kind, fortran, bytes(data)):
+            order = "F" if fortran else "C"
+        case "_frombuffer", (data, kind, shape, order, *_), _:
+            pass
+        case "scalar", (kind, bytes(data)), _:
+            shape, order = (), "C"
+        case _:
+            return value
+    dtype = np.dtype(str(kind.args[0])).newbyteorder(kind.state[1])
+    if dtype.kind not in "biufcSU":
+        return value
+    array = np.frombuffer(data, dtype, math.prod(shape)).reshape(shape, order=order)  # type: ignore[call-overload]
+    return array.copy() if shape else array[()]
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """The instance dictionary of a pickled object, also of one that EDM2's persistence wrapped."""
+    if not isinstance(value, Inert):
+        return {}
+    wrapped = value.name.endswith("._reconstruct_persistent_obj") and value.args
+    state = value.args[0].get("state") if wrapped else value.state
+    return state if isinstance(state, dict) else {}
+
+
+def module_entries(module: Any, prefix: str = "") -> dict[str, Entry]:
+    """The state dict of a pickled `nn.Module`."""
+    state = attributes(module)
+    hidden = state.get("_non_persistent_buffers_set") or ()
+    own = {**state.get("_parameters", {}), **state.get("_buffers", {})}
+    entries = {
+        prefix + name: item for name, item in own.items() if type(item) is Entry and name not in hidden
+    }
+    for name, child in state.get("_modules", {}).items():
+        entries.update(module_entries(child, f"{prefix}{name}."))
+    return entries
+
+
+def buffer_names(module: Any, prefix: str = "") -> set[str]:
+    state = attributes(module)
+    names = {prefix + name for name in state.get("_buffers", ())}
+    for name, child in state.get("_modules", {}).items():
+        names |= buffer_names(child, f"{prefix}{name}.")
+    return names
