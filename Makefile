@@ -7,13 +7,16 @@ BIN := $(VENV)/bin
 PYTEST := -m pytest --quiet --numprocesses 2 --dist loadfile --durations 10
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-lowest lint wheel-check gpu-check
+.PHONY: demo test test-slow test-lowest lint wheel-check gpu-check
 
 demo: $(VENV)/.base
 	$(BIN)/posthoc train digits
 
 test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) $(TESTS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(TESTS)
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -m slow $(TESTS)
 
 test-lowest: $(LOWEST)/.installed
 	PYTHONPATH=$(CURDIR)/src $(LOWEST)/bin/python $(PYTEST) $(TESTS)
