@@ -200,13 +200,8 @@ class Distill(Task):
         self.student.after_step(phase, time)
 
     def _generate(self, start: Tensor, condition: Batch, edit: Edit | None = None) -> Tensor:
-        label, sigmas = self.student.label(condition, len(start)), self.known.sigmas
-        source = self.student.source(condition)
-
-        def denoise(x: Tensor, sigma: float) -> Tensor:
-            return self.main(x, x.new_full((len(x),), sigma), label, source)
-
-        return euler(*begin(denoise, start, [*sigmas, 0.0], edit))
+        denoise = self.student.conditioned(condition, start.shape[0])
+        return euler(*begin(denoise, start, [*self.known.sigmas, 0.0], edit))
 
     def _loss(self, batch: Batch, step: Step) -> Tensor:
         # The targets are exact, so dropout would only blur them.
@@ -235,6 +230,9 @@ class Distill(Task):
         vae = settings.vae or self._vae
         start, edit = self.student.start(self.noise(seeds), condition, vae)
         return pasted(self.student.decode(self._generate(start, condition, edit), vae), condition)
+
+    def from_noise(self, start: Tensor, condition: Batch, settings: StudentSettings) -> Tensor:
+        return self.student.decode(self._generate(start, condition), settings.vae or self._vae)
 
     def picture_shape(self, settings: StudentSettings) -> tuple[int, int, int]:
         return self.student.picture_shape(StudentSettings(vae=settings.vae or self._vae))

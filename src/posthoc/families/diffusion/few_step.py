@@ -3,7 +3,8 @@
 from typing import Literal
 
 from posthoc.errors import PosthocError
-from posthoc.families.diffusion.task import Diffusion, DiffusionSettings
+from posthoc.families.diffusion.sampling import DiffusionSettings
+from posthoc.families.diffusion.task import Diffusion
 from posthoc.tasks.base import Setup
 from posthoc.tasks.settings import SearchSpace
 

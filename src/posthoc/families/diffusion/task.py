@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from posthoc.data.sources import Data
@@ -15,39 +14,21 @@ from posthoc.devices import to_device
 from posthoc.errors import PosthocError
 from posthoc.families.diffusion.architectures import Edm2Config, NetworkConfig
 from posthoc.families.diffusion.objectives import EdmObjective, Objective
+from posthoc.families.diffusion.sampling import Conditioned, DiffusionSettings, Predictions
 from posthoc.families.diffusion.sources import as_channels, fold
 from posthoc.methods.corruption import corrupt
 from posthoc.methods.editing import Edit
-from posthoc.methods.guidance import guide, guide_by_conditions
 from posthoc.methods.latents import LatentSpace
 from posthoc.methods.magnitude import force_weight_norm
 from posthoc.methods.pixels import from_pixels, to_pixels
-from posthoc.methods.solvers import SolverConfig, solve
-from posthoc.schema import Location, Section
+from posthoc.methods.solvers import solve
+from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
 from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
 from posthoc.training.phase import Phase, Step
-
-
-class DiffusionSettings(SolverConfig):
-    guidance: NonNegativeFloat = 1.0
-    guidance_interval: tuple[NonNegativeFloat, PositiveFloat] | None = None
-    """The noise levels between which guidance is on (Kynkaanniemi et al. 2024)."""
-    vae: Location | None = None
-    """Decodes a latent model's samples in place of `model.vae`."""
-
-    @model_validator(mode="after")
-    def _interval_ordered(self) -> Self:
-        if self.guidance_interval and self.guidance_interval[0] >= self.guidance_interval[1]:
-            raise ValueError("guidance_interval must run from the lower noise level to the higher.")
-        return self
-
-    def guidance_at(self, sigma: float) -> float:
-        low, high = self.guidance_interval or (0, sigma)
-        return self.guidance if low < sigma <= high else 1.0
 
 
 class Diffusion(Task):
@@ -178,10 +159,15 @@ class Diffusion(Task):
             **guidance,
         }
 
-    def _weaker(
-        self, condition: Batch, count: int, weight: float
-    ) -> tuple[nn.Module, Tensor | None, Tensor | None]:
-        """The network, label and source of the prediction that guidance steers away from."""
+    def conditioned(self, condition: Batch, count: int) -> Conditioned:
+        return Conditioned(self.main, self.label(condition, count), self.source(condition))
+
+    def predictions(self, condition: Batch, count: int, weight: float) -> Predictions:
+        """For `count` samples. A `weight` other than 1 is refused if there is nothing to guide by."""
+        return Predictions(self.conditioned(condition, count), self._weaker(condition, count, weight))
+
+    def _weaker(self, condition: Batch, count: int, weight: float) -> Conditioned:
+        """The prediction that guidance steers away from: the guide's, or its own without the condition."""
         if isinstance(self.guide, Diffusion):
             if self.guide.shape != self.shape or self.guide.label_dim not in (0, self.label_dim):
                 raise PosthocError(
@@ -195,20 +181,18 @@ class Diffusion(Task):
                     f"the guide takes sources of shape {self.guide.source_shape}, and the model "
                     f"{self.source_shape or 'none'}."
                 )
-            return self.guide.main, self.guide.label(condition, count), self.guide.source(condition)
+            return self.guide.conditioned(condition, count)
         if weight != 1 and not self._classifier_free:
             key = "source_dropout" if self.source_shape else "label_dropout"
             raise PosthocError(
                 f"guidance {weight:g} needs something to guide by, and this model has no guide and was not "
                 f"trained with loss.{key}. Give --guide MODEL, or --guide-at TIME for a run."
             )
-        label, source = (
-            self.label({} if self.objective.label_dropout else condition, count),
-            self.source(condition),
-        )
+        label = self.label({} if self.objective.label_dropout else condition, count)
+        source = self.source(condition)
         if source is not None and self.objective.source_dropout:
             source = torch.zeros_like(source)
-        return self.main, label, source
+        return Conditioned(self.main, label, source)
 
     def sample(self, seeds: Sequence[int], condition: Batch, settings: DiffusionSettings) -> Tensor:
         self.check_sampling(settings)
@@ -234,16 +218,26 @@ class Diffusion(Task):
 
     def generate(self, noise: Noise, condition: Batch, settings: DiffusionSettings) -> Tensor:
         """The sampler's result, before it is decoded."""
-        label, source = self.label(condition, len(noise)), self.source(condition)
-        weaker, *weaker_inputs = self._weaker(condition, len(noise), settings.guidance)
+        start, edit = self.start(noise, condition, settings.vae)
+        return self._denoised(start, condition, settings, noise, edit)
+
+    def from_noise(self, start: Tensor, condition: Batch, settings: DiffusionSettings) -> Tensor:
+        """uint8 pictures from unit noise, by tensor operations alone, so that they can be exported."""
+        return self.decode(self._denoised(start, condition, settings), settings.vae)
+
+    def _denoised(
+        self,
+        start: Tensor,
+        condition: Batch,
+        settings: DiffusionSettings,
+        noise: Noise | None = None,
+        edit: Edit | None = None,
+    ) -> Tensor:
+        predictions = self.predictions(condition, start.shape[0], settings.guidance)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
-            main, weight = partial(_predict, self.main, sigma), 1 - settings.guidance_at(sigma)
-            if weaker is self.main and source is None:
-                return guide_by_conditions(main, x, label, (weight, weaker_inputs[0]))
-            return guide(main(x, label, source), (weight, lambda: _predict(weaker, sigma, x, *weaker_inputs)))
+            return predictions.guided(x, sigma, settings.guidance_at(sigma))
 
-        start, edit = self.start(noise, condition, settings.vae)
         return solve(denoise, start, settings, noise, edit)
 
 
@@ -252,7 +246,3 @@ def _dropped(condition: Tensor | None, share: float, noise: Noise) -> Tensor | N
     if condition is None or not share:
         return condition
     return condition * (noise.uniform("label dropout", *[1] * (condition.ndim - 1)) >= share)
-
-
-def _predict(denoiser: nn.Module, sigma: float, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    return denoiser(x, x.new_full((len(x),), sigma), *inputs)

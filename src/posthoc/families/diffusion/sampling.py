@@ -1,0 +1,71 @@
+"""The sampler's settings, and the guided prediction that each of its steps takes."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+from torch import Tensor, nn
+
+from posthoc.methods.guidance import guide
+from posthoc.methods.solvers import SolverConfig
+from posthoc.schema import Location
+
+
+class DiffusionSettings(SolverConfig):
+    guidance: NonNegativeFloat = 1.0
+    guidance_interval: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    """The noise levels between which guidance is on (Kynkaanniemi et al. 2024)."""
+    vae: Location | None = None
+    """Decodes a latent model's samples in place of `model.vae`."""
+
+    @model_validator(mode="after")
+    def _interval_ordered(self) -> Self:
+        if self.guidance_interval and self.guidance_interval[0] >= self.guidance_interval[1]:
+            raise ValueError("guidance_interval must run from the lower noise level to the higher.")
+        return self
+
+    def guidance_at(self, sigma: float) -> float:
+        low, high = self.guidance_interval or (0, sigma)
+        return self.guidance if low < sigma <= high else 1.0
+
+
+@dataclass(frozen=True)
+class Conditioned:
+    """A denoiser with the labels and sources of one batch."""
+
+    denoiser: nn.Module
+    label: Tensor | None
+    source: Tensor | None
+
+    def __call__(self, x: Tensor, sigma: float) -> Tensor:
+        """The estimate of the clean data under `x`."""
+        # len(x) would tie an exported program to one batch size.
+        sigmas = x.new_full(x.shape[:1], sigma)
+        return self.denoiser(x, sigmas, self.label, self.source)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """The model's prediction, and the weaker one that guidance steers away from."""
+
+    main: Conditioned
+    weaker: Conditioned
+
+    def both(self, x: Tensor, sigma: float) -> tuple[Tensor, Tensor]:
+        """Two calls. One network under two labels makes them in one batch (Ho and Salimans 2022)."""
+        main, weaker = self.main, self.weaker
+        only_labels_differ = main.denoiser is weaker.denoiser and main.source is None
+        if not only_labels_differ or main.label is None or weaker.label is None:
+            return main(x, sigma), weaker(x, sigma)
+        joined = Conditioned(main.denoiser, torch.cat([main.label, weaker.label]), None)
+        outputs = joined(torch.cat([x, x]), sigma)
+        count = x.shape[0]
+        return outputs[:count], outputs[count:]
+
+    def guided(self, x: Tensor, sigma: float, weight: float) -> Tensor:
+        """weaker + weight (main - weaker). At weight 1 that is the main prediction, for one call."""
+        if weight == 1:
+            return guide(self.main(x, sigma))
+        main, weaker = self.both(x, sigma)
+        return guide(main, (1 - weight, weaker))
