@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 
@@ -33,6 +33,7 @@ from posthoc.search.runs.sweep import check_sweep
 from posthoc.seeding import derive_seed
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.remote import localise
+from posthoc.tasks.capabilities import HasTeacher
 from posthoc.tasks.model import Model
 from posthoc.tasks.previews import Previews
 from posthoc.training.allocator import keep_freed_memory
@@ -50,13 +51,6 @@ from posthoc.weights.tensors import write_tensors
 
 _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
 _MOST_IN_A_GRID = 4096
-
-
-@runtime_checkable
-class BorrowsData(Protocol):
-    @classmethod
-    def data_run(cls, model: Any) -> str:
-        """The run whose `data:` section stands in, if the config names no data."""
 
 
 def run_name(recipe: str | os.PathLike[str], overrides: Overrides) -> str:
@@ -169,7 +163,7 @@ class Launch:
         kind: Any = self.importer.find(self.config.task_target().target)
         model = self.config.sections(self.importer)["model"]
         defaults = kind.data_defaults(model)
-        if issubclass(kind, BorrowsData):
+        if issubclass(kind, HasTeacher):
             data = _data_of(kind.data_run(model), self.config.data)
             self.config = self.config.model_copy(update={"data": data})
         unset = {key: value for key, value in defaults.items() if getattr(self.config.data, key) is None}

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -15,18 +14,12 @@ from posthoc.families.pipelines import diffusers
 from posthoc.models.card import is_untouched_card, model_card
 from posthoc.storage.atomic import write_text
 from posthoc.storage.replacing import check_apart, replacing, replacing_together
+from posthoc.tasks.capabilities import Scalable
 from posthoc.tasks.model import Model
 from posthoc.weights.safetensors_file import open_safetensors
 from posthoc.weights.tensors import read_tensors
 
 _CARD = "README.md"
-
-
-@runtime_checkable
-class Scalable(Protocol):
-    """A task with a sampler setting that changes its weights, as a LoRA's scale does."""
-
-    def scaled(self, settings: Any) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 _TERMS = {
     "std": "The length of the moving average (EMA) of the weights, as a share of the run so far. At 0.05 it "
@@ -30,14 +30,6 @@ _TERMS = {
     "tie": "The difference from the winner lies within its 95% interval. Of tied settings the cheaper wins.",
     "too poor": "Beyond the limit that a winner must keep to, by more than the noise.",
 }
-
-
-@runtime_checkable
-class ExplainsSettings(Protocol):
-    """A task whose sampler settings the terms above lack, or would describe wrongly."""
-
-    def meanings(self) -> dict[str, str]:
-        """A plain sentence or two for each such setting."""
 
 
 def glossary_of(record: Mapping[str, Any]) -> dict[str, str]:

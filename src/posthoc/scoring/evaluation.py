@@ -5,7 +5,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from posthoc import distributed, progress
 from posthoc.config.scoring import find_features
@@ -27,7 +27,7 @@ from posthoc.models.run import is_run
 from posthoc.scoring.colours import PUBLISHED_CLIPS, colours_of_files, colours_of_model
 from posthoc.scoring.scorer import Judge, Scorer
 from posthoc.tasks.base import Task
-from posthoc.tasks.chain import FollowsClips, LeadsClips
+from posthoc.tasks.capabilities import FollowsClips, HasOwnFiles, LeadsClips
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import picture_task
 from posthoc.units import parse_count
@@ -35,14 +35,6 @@ from posthoc.units import parse_count
 MODEL_IMAGES = 1000
 _IMAGES_AT_ONCE = 128
 Name = str | os.PathLike[str]
-
-
-@runtime_checkable
-class ReadsPairs(Protocol):
-    """A task whose real pairs are neither made by shrinking nor read from two folders."""
-
-    def reference_options(self) -> dict[str, Any]:
-        """The `data:` keys that read a folder as this model's data was read."""
 
 
 def evaluate(
@@ -151,7 +143,7 @@ def sample_spec(model: Model) -> DataSpec:
 
 def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
     """The `data:` keys that give real pictures the shape of the samples, `spec`."""
-    if isinstance(reader := picture_task(task), ReadsPairs):
+    if isinstance(reader := picture_task(task), HasOwnFiles):
         return reader.reference_options()
     return {"resolution": (spec.height, spec.width), "channels": spec.channels}
 
@@ -162,7 +154,7 @@ def _check_pairs(model: Model, ref: str, sources: Name | None) -> None:
             f"this model draws from a given picture, and {ref} holds only statistics. "
             "Give real pictures or its run as --ref."
         )
-    reads_own = isinstance(picture_task(model.task), ReadsPairs)
+    reads_own = isinstance(picture_task(model.task), HasOwnFiles)
     if reads_own and model.then:
         raise PosthocError("there are real pairs only for each stage of this chain. Score them one by one.")
     if sources and (reads_own or is_run(Path(ref))):
@@ -182,7 +174,7 @@ def _real_pairs(model: Model, ref: str, sources: Name | None) -> Data:
     }
     if sources:
         values["source"] = {"path": os.fspath(sources), "resolution": size, "channels": channels}
-    elif not isinstance(picture_task(task), ReadsPairs) and size[0] < spec.height:
+    elif not isinstance(picture_task(task), HasOwnFiles) and size[0] < spec.height:
         values["source"] = {"resolution": size}
     return open_data(DataConfig.parse(values | reading_options(task, spec)), adjustable=False)
 

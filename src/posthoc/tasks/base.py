@@ -58,7 +58,7 @@ class Setup:
 class Task(ABC):
     """A subclass needs `phases` and `sample`. All else has a default.
 
-    Do not add a method for a few tasks here. Make it a protocol beside its user, as `ReadsSources` is.
+    What only a few tasks can do belongs in `capabilities.py`.
     """
 
     ModelConfig: ClassVar[type[Section]] = Section
@@ -198,6 +198,14 @@ class Task(ABC):
 
     def diagnose(self) -> dict[str, float]:
         """Figures on the averaged weights, which are shown and logged with each preview."""
+        return {}
+
+    def other_models(self) -> dict[str, Any]:
+        """`Model`s that a sweep scores and shows beside this task's own, by their titles. None can win."""
+        return {}
+
+    def meanings(self) -> dict[str, str]:
+        """For the report, a plain sentence or two on each sampler setting that is this task's own."""
         return {}
 
     def use_base(self, base: Any = None, force: bool = False) -> None:

@@ -1,38 +1,14 @@
 """What it takes for one model's samples to be the next one's sources."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, runtime_checkable
-
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
 
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.seeding import derive_seed
 from posthoc.tasks.base import Task
+from posthoc.tasks.capabilities import FollowsClips
 from posthoc.tasks.pictures import picture_shape
-
-
-@runtime_checkable
-class FollowsClips(Protocol):
-    """A later stage for clips of any length."""
-
-    @property
-    def source_context(self) -> int:
-        """The frames that it looks ahead, and back."""
-
-    def follow(
-        self, seeds: Sequence[int], condition: Batch, settings: Any, pieces: Iterator[Tensor]
-    ) -> Iterator[Tensor]:
-        """uint8 pieces from the source's, which are uint8 or in [-1, 1], and longer by the context."""
-
-
-@runtime_checkable
-class LeadsClips(Protocol):
-    """A first stage that hands on its clips before they are clamped and rounded."""
-
-    def raw_segments(
-        self, seeds: Sequence[int], condition: Batch, settings: Any, frames: int
-    ) -> Iterator[Tensor]: ...
 
 
 def _described(shape: Sequence[int], task: Task) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,15 +10,9 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.editing import slerp
 from posthoc.tasks.base import Task
+from posthoc.tasks.capabilities import DrawsOwnNoise
 from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import check_held
-
-
-@runtime_checkable
-class DrawsOwnNoise(Protocol):
-    """A task whose seeds do not start from `task.noise(seeds).normal("start", ...)`."""
-
-    def start_noise(self, seeds: Sequence[int]) -> Tensor: ...
 
 
 def start_noise(task: Task, seeds: Sequence[int]) -> Tensor:

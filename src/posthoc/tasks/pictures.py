@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from math import prod
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,7 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.methods.editing import Edit, hide
 from posthoc.tasks.base import Task
+from posthoc.tasks.capabilities import HasTeacher, ReadsSources, SizedBySettings
 
 Picture = str | os.PathLike[str] | Tensor
 """A file, or uint8 (C, H, W). A mask may also be bool (H, W)."""
@@ -29,44 +30,9 @@ DEFAULT_STRENGTH = 0.5
 _MOST_HELD = 2**32
 
 
-@runtime_checkable
-class ReadsSources(Protocol):
-    """A task whose sources are not prepared as training images are, such as cut-outs or clips."""
-
-    def read_sources(self, pictures: Sequence[Picture]) -> Tensor:
-        """uint8 sources, stacked, from one file or tensor for each seed."""
-
-
-@runtime_checkable
-class WritesFiles(Protocol):
-    """A task whose sample is more than one picture's file."""
-
-    @property
-    def file_endings(self) -> Sequence[str]:
-        """What `write_files` adds to the stem, such as `-front.png`."""
-
-    def write_files(self, sample: Tensor, source: Tensor | None, stem: Path) -> None:
-        """Each file must hold `media.images.MARK`, or a later command will not replace it."""
-
-
-@runtime_checkable
-class SizedBySettings(Protocol):
-    """A task whose `image_shape` depends on its sampler's settings, as on a VAE that they name."""
-
-    def picture_shape(self, settings: Any) -> tuple[int, int, int]: ...
-
-
-@runtime_checkable
-class BorrowsPictures(Protocol):
-    """A task whose sources and files are another's, as a student's are its teacher's."""
-
-    @property
-    def picture_task(self) -> Any: ...
-
-
 def picture_task(task: Task) -> Any:
     """The task that may read sources and write samples in its own way."""
-    return task.picture_task if isinstance(task, BorrowsPictures) else task
+    return task.picture_task if isinstance(task, HasTeacher) else task
 
 
 def picture_shape(task: Task, settings: Any) -> tuple[int, int, int] | None:

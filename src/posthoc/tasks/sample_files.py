@@ -13,8 +13,9 @@ from posthoc.errors import PosthocError, first_few, warn
 from posthoc.media.images import is_marked
 from posthoc.media.video import FASTEST_GIF
 from posthoc.storage.replacing import check_output
+from posthoc.tasks.capabilities import HasOwnFiles
 from posthoc.tasks.model import Model
-from posthoc.tasks.pictures import WritesFiles, picture_task
+from posthoc.tasks.pictures import picture_task
 from posthoc.tasks.source_clips import frame_rate
 
 
@@ -81,7 +82,7 @@ class SampleFiles:
     def _check_outputs(self, suffix: str, inputs: Sequence[Path | None]) -> None:
         """Before anything is drawn: earlier samples may be replaced, and nothing else."""
         task = picture_task(self.model.last.task)
-        endings = task.file_endings if isinstance(task, WritesFiles) else [f".{suffix}"]
+        endings = task.file_endings if isinstance(task, HasOwnFiles) else [f".{suffix}"]
 
         def check() -> None:
             files = {self._file(seed, end): "--out" for seed in self._numbers if self.out for end in endings}
@@ -104,7 +105,7 @@ class SampleFiles:
         task, kept = picture_task(self.model.last.task), []
 
         def write(sample: Tensor, source: Tensor | None, number: int) -> None:
-            if isinstance(task, WritesFiles):
+            if isinstance(task, HasOwnFiles):
                 task.write_files(sample, source, self._file(number))
             else:
                 media.save_image(sample, self._file(number, ".png"))

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from posthoc.data.types import Batch
 from posthoc.methods.resampling import extend
-from posthoc.tasks.chain import FollowsClips, LeadsClips, handed_on
+from posthoc.tasks.capabilities import FollowsClips, LeadsClips
+from posthoc.tasks.chain import handed_on
 from posthoc.tasks.source_clips import check_length
 
 if TYPE_CHECKING:

@@ -22,6 +22,7 @@ from posthoc.schema import Location, PositiveCount, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import digest
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.capabilities import HasTeacher, SizedBySettings
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import pasted
 from posthoc.training.optimizers import OptimizerConfig
@@ -79,7 +80,7 @@ def _described(spec: DataSpec) -> str:
     return f"{spec.channels}-channel {spec.kind} of {spec.height}x{spec.width}{sources}{labels}"
 
 
-class Distill(Task):
+class Distill(Task, HasTeacher, SizedBySettings):
     """The teacher stays out of `networks`. It draws its pictures before the first step, and is let go."""
 
     ModelConfig = DistillConfig

@@ -19,6 +19,7 @@ from posthoc.media.images import save_image
 from posthoc.media.point_cloud import save_point_cloud
 from posthoc.schema import Section
 from posthoc.tasks.base import Setup
+from posthoc.tasks.capabilities import HasOwnFiles, ReadsSources
 from posthoc.tasks.pictures import Picture, stacked
 
 
@@ -39,7 +40,7 @@ class TransformerViews(AcrossViews, TransformerConfig):
     pass
 
 
-class MultiView(Diffusion):
+class MultiView(Diffusion, ReadsSources, HasOwnFiles):
     """`data.objects` chooses the stage."""
 
     ModelConfig: ClassVar[type[Section]] = UNetViews

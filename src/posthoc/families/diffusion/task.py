@@ -25,13 +25,14 @@ from posthoc.methods.solvers import solve
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.capabilities import SizedBySettings
 from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
 from posthoc.training.phase import Phase, Step
 
 
-class Diffusion(Task):
+class Diffusion(Task, SizedBySettings):
     """EDM2, unless `model.architecture` or `loss.objective` name another network or objective.
 
     If the data has sources, the network gets each as further input channels. A subclass that lays out its

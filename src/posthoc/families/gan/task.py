@@ -20,6 +20,7 @@ from posthoc.methods.sizes import Width
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.capabilities import LeadsClips
 from posthoc.tasks.labels import label_vectors
 from posthoc.training.optimizers import OptimizerConfig
 from posthoc.training.phase import Phase, Step
@@ -109,7 +110,7 @@ class Gan(Task):
         return to_pixels(self.main(*self._inputs(condition, self.noise(seeds))))
 
 
-class ClipGan(Gan):
+class ClipGan(Gan, LeadsClips):
     """A GAN whose clips go on for as long as they are asked to, one segment after another."""
 
     name: ClassVar[str]

@@ -23,6 +23,7 @@ from posthoc.methods.sizes import MAX_EDGE, Width
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup
+from posthoc.tasks.capabilities import FollowsClips, ReadsSources
 from posthoc.tasks.pictures import Picture
 from posthoc.tasks.source_clips import check_length, read_clips
 from posthoc.training.phase import Phase, Step
@@ -66,7 +67,7 @@ class _PairAdversary(Adversary):
         return torch.cat([pictures, beside * kept], 2)
 
 
-class VideoSuperResolution(Gan):
+class VideoSuperResolution(Gan, ReadsSources, FollowsClips):
     ModelConfig = VideoSuperResolutionConfig
     LossConfig = VideoSuperResolutionLoss
 

@@ -23,6 +23,7 @@ from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import weights_fingerprint
 from posthoc.tasks.base import Setup, Task
+from posthoc.tasks.capabilities import DrawsOwnNoise, Scalable
 from posthoc.tasks.labels import with_prompts
 from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
@@ -68,7 +69,7 @@ class FinetuneSettings(Section):
     """For previews, which otherwise use the data's captions, and for samples without a prompt."""
 
 
-class Finetune(Task):
+class Finetune(Task, DrawsOwnNoise, Scalable):
     ModelConfig = FinetuneConfig
     LossConfig = FinetuneLoss
     SampleConfig = FinetuneSettings

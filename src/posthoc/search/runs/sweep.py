@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from posthoc import distributed, progress
 from posthoc.config.run import RunConfig
@@ -24,7 +24,6 @@ from posthoc.metrics.reference import is_statistics
 from posthoc.models.open import open_base
 from posthoc.models.run import StoredRun, placed
 from posthoc.report.gallery import facts_of, gallery_of
-from posthoc.report.glossary import ExplainsSettings
 from posthoc.scoring.colours import colours_of_model
 from posthoc.scoring.evaluation import reading_options
 from posthoc.scoring.panel import Panel, scoring_importer
@@ -45,12 +44,6 @@ DEFAULT_BUDGET, DEFAULT_CLIP_BUDGET = 8000, 3000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
-
-
-@runtime_checkable
-class OffersOtherModels(Protocol):
-    def other_models(self) -> dict[str, Model]:
-        """Models that are scored and shown beside this task's own, by their roles. None can win."""
 
 
 def sweep_run(
@@ -151,7 +144,7 @@ class RunSweep:
         weights, chosen = weights_space(run, config), run.chosen - freed
         space = sampler_space(weights, config, model, run.snapshots.times, chosen, panel.by_loss)
         panel.check()
-        offered = model.task.other_models() if isinstance(model.task, OffersOtherModels) else {}
+        offered = model.task.other_models()
         others = {role: placed(other, run.device) for role, other in offered.items()}
         compared = {role: Candidate(BASE, calls=other.calls, other=role) for role, other in others.items()}
         space = replace(space, baselines=space.baselines | compared)
@@ -209,7 +202,7 @@ class RunSweep:
             "notes": record["notes"] + self._cautions(),
             "screen": list(Recorder(self.run.snapshots).rows(screen, None).values()),
             "figures": panel.describe_figures(),
-            "meanings": task.meanings() if isinstance(task := panel.model.task, ExplainsSettings) else {},
+            "meanings": panel.model.task.meanings(),
             "most_calls": self.space.most_calls,
             "curve": [by_label[str(candidate)] for candidate in verdict.curve],
             "run": os.path.relpath(self.run.folder.path.resolve(), folder.resolve()),
