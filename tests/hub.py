@@ -9,8 +9,8 @@ from urllib.parse import unquote
 
 import pytest
 
-_API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?")
-_FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
+_API = re.compile(r"/api/(?:models|datasets)/([^/]+(?:/[^/]+)??)(?:/(revision|tree)/([^/]+))?/?")
+_FILE = re.compile(r"(?:/datasets)?/([^/]+(?:/[^/]+)?)/resolve/([^/]+)/(.+)")
 
 
 def files_of(folder):
@@ -26,6 +26,7 @@ class Hub(ThreadingHTTPServer):
         self.plain = {}  # Bytes by path, for ordinary URLs.
         self.lost, self.cut = [], []  # Files that give 404; paths that break off.
         self.lists_trees = True  # Mirrors may not.
+        self.gated = False  # Listings are public, and files are refused.
         self.status = None  # An error for every request.
         self.answering = threading.Event()  # Clear it, and requests hang.
         self.answering.set()
@@ -70,7 +71,10 @@ class _Handler(BaseHTTPRequestHandler):
             status, (commit, body) = hub.status or 200, self.find(path)
         except KeyError:
             status, commit, body = hub.status or 404, "", b""
-        self.send_response(status)
+        is_gated = hub.gated and _FILE.fullmatch(path)
+        self.send_response(401 if is_gated else status)
+        if is_gated:
+            self.send_header("X-Error-Code", "GatedRepo")
         self.send_header("Content-Length", str(len(body) + (path in hub.cut)))
         self.send_header("X-Repo-Commit", commit)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from snapshotfiles import read_only
 
-from posthoc.errors import PosthocError, PosthocWarning
+from posthoc.errors import PosthocError
 from posthoc.storage.atomic import atomic_path, partial_name, remove, remove_partials, staged, write_text
-from posthoc.storage.replacing import replacing
 
 
 def test_a_failed_write_leaves_the_old_content_and_no_litter(tmp_path):
@@ -89,36 +88,6 @@ def test_what_cannot_be_deleted_is_an_error(tmp_path):
     remove(tmp_path / "absent")
     with pytest.raises(PosthocError, match=r"could not delete .*kept"), read_only(tmp_path / "kept"):
         remove(tmp_path / "kept")
-
-
-def save(path, *names, **options):
-    with replacing(path, lambda old: (old / "mark").read_text(), **options) as draft:
-        for name in ("mark", *names):
-            write_text(draft / name, "ours")
-
-
-def test_only_our_own_files_are_replaced(tmp_path):
-    save(tmp_path / "best", "guide/weights")
-    save(tmp_path / "best", members=["guide/*"])
-    assert contents(tmp_path) == {"best/mark": "ours"}
-    (tmp_path / "best/notes").write_text("mine")
-    with pytest.warns(PosthocWarning, match=r"such as notes, so it was moved to .*set-aside"):
-        save(tmp_path / "best")
-    assert contents(tmp_path)["set-aside/000/best/notes"] == "mine"
-    write_text(tmp_path / "theirs/notes", "mine")
-    with pytest.raises(PosthocError, match=r"theirs holds other files.*--out"):
-        save(tmp_path / "theirs")
-    with pytest.warns(PosthocWarning, match="not written by posthoc"):
-        save(tmp_path / "theirs", flag=None)
-    assert contents(tmp_path)["set-aside/001/theirs/notes"] == "mine"
-
-
-@pytest.mark.parametrize(("out", "relation"), [("link", "is"), ("link/a/b", "lies inside"), ("a", "holds")])
-def test_an_output_keeps_apart_from_the_inputs(tmp_path, out, relation):
-    save(tmp_path / "a/in")
-    (tmp_path / "link").symlink_to(tmp_path / "a/in")
-    with pytest.raises(PosthocError, match=f"{relation} the input"):
-        save(tmp_path / out, inputs=[None, "owner/name", tmp_path / "a/in"])
 
 
 def test_a_stage_that_was_left_empty_goes_and_writers_side_by_side_all_succeed(tmp_path):

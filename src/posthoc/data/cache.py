@@ -19,11 +19,10 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from posthoc import progress
-from posthoc.data.files.seals import is_intact, seal
 from posthoc.data.parallel import chunks
-from posthoc.errors import PosthocError, warn
-from posthoc.storage.atomic import commit, remove, write_errors, write_json
-from posthoc.storage.cache import cache_folder
+from posthoc.errors import PosthocError
+from posthoc.storage.atomic import remove, write_errors, write_json
+from posthoc.storage.cache import Entry, cache_folder
 from posthoc.storage.text import check_format, read_json
 
 _FORMAT, _VERSION = "posthoc-encoded", 1
@@ -35,7 +34,7 @@ Encode = Callable[[list[range]], Iterable[Encodings]]
 """The encodings of these batches of items."""
 
 
-class CacheEntry:
+class Encoded:
     """One folder of the cache: arrays with a row an item, and the items' captions."""
 
     def __init__(self, folder: Path, reused: bool = True) -> None:
@@ -46,35 +45,15 @@ class CacheEntry:
         self.arrays: dict[str, np.ndarray] = {}
         for number, (key, (dtype, *shape)) in enumerate(index["arrays"].items()):
             file = folder / f"{number}.bin"
-            if file.stat().st_size != math.prod(shape) * np.dtype(dtype).itemsize:
-                raise PosthocError(f"{file} is truncated.")
             self.arrays[key] = np.asarray(np.memmap(file, dtype, "r", shape=tuple(shape)))
         self.size = sum(array.nbytes for array in self.arrays.values())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheEntry, (self.folder,)
+        return Encoded, (self.folder,)
 
 
 def entry_folder(key: str) -> Path:
     return cache_folder("encoded") / key
-
-
-def _contents(folder: Path) -> list[Path]:
-    return [folder / "index.json", *folder.glob("*.bin")]
-
-
-def _checked(folder: Path) -> CacheEntry | None:
-    """The entry, if it is there and whole. A damaged one is deleted."""
-    if not folder.exists():
-        return None
-    try:
-        if changed := [file for file in _contents(folder) if not is_intact(file)]:
-            raise PosthocError(f"{changed[0].name} does not match its checksum.")
-        return CacheEntry(folder)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        warn(f"the cache in {folder} is damaged, and is made again: {error}")
-    remove(folder)
-    return None
 
 
 def _joined(batches: Iterable[Encodings]) -> dict[str, np.ndarray]:
@@ -169,21 +148,21 @@ class _Workshop:
             raise PosthocError("the encoder's output changes shape or type between batches.")
         index = {"format": _FORMAT, "version": _VERSION, "arrays": shapes[0], "captions": captions}
         write_json(self.draft / "index.json", index)
-        for file in _contents(self.draft):
-            seal(file)
-        commit(self.draft, self.folder)
+        with Entry(self.folder).writing() as draft:
+            self.draft.rename(draft)
 
 
 def open_entry(
     key: str, count: int, batch: int, encode: Encode, captions: Callable[[], list[str]], label: str
-) -> CacheEntry:
+) -> Encoded:
     """The entry of `count` items under `key`. What it still lacks is first encoded, `batch` at a time."""
     folder = entry_folder(key)
     lock = FileLock(folder.with_suffix(".lock"))
     with write_errors(folder):
         with lock:
-            if entry := _checked(folder):
-                return entry
+            if Entry(folder).is_whole():
+                return Encoded(folder)
+            Entry(folder).delete()
         workshop = _Workshop(folder, lock, count, batch)
         while not folder.exists():
             # Whether the cache was warm must not show in the run's random numbers.
@@ -194,4 +173,4 @@ def open_entry(
                     workshop.finish(captions())
         for path in workshop.path.parent.glob(f"{key}-*"):
             shutil.rmtree(path, ignore_errors=True)
-        return CacheEntry(folder, reused=False)
+        return Encoded(folder, reused=False)

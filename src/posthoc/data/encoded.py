@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from posthoc import progress
-from posthoc.data.cache import CacheEntry, Encodings, entry_folder, open_entry
+from posthoc.data.cache import Encoded, Encodings, entry_folder, open_entry
 from posthoc.data.parallel import chunks, in_order
 from posthoc.data.sets.views import Joined, Subset, View
 from posthoc.data.types import Batch, Dataset, DataSpec, mirrored
@@ -34,7 +34,7 @@ def _loaded(dataset: Dataset, parts: list[range]) -> Iterator[Batch]:
 class EncodedImages(Dataset):
     """Serves an entry's encodings in place of `image`."""
 
-    def __init__(self, base: Dataset, entry: CacheEntry, fingerprint: str) -> None:
+    def __init__(self, base: Dataset, entry: Encoded, fingerprint: str) -> None:
         self.entry, self.flips, self._length, self._fingerprint = entry, base.flips, len(base), fingerprint
         self.loading = "inline" if entry.size <= _IN_MEMORY else "threads"
         if "latent" in entry.arrays:
@@ -120,7 +120,7 @@ def encode_images(
 class EncodedCaptions(View):
     """Adds the features of each item's caption."""
 
-    def __init__(self, base: Dataset, entry: CacheEntry, encoder: str) -> None:
+    def __init__(self, base: Dataset, entry: Encoded, encoder: str) -> None:
         super().__init__(base)
         self.entry, self.encoder = entry, encoder
         self._rows = {caption: row for row, caption in enumerate(entry.captions)}
@@ -189,7 +189,7 @@ class Generated(Dataset):
         return self._fingerprint
 
 
-def entries_of(dataset: Dataset) -> list[CacheEntry]:
+def entries_of(dataset: Dataset) -> list[Encoded]:
     """The cache entries that a set reads from."""
     own = [dataset.entry] if isinstance(dataset, EncodedImages | EncodedCaptions) else []
     return entries_of(dataset.base) + own if isinstance(dataset, View) else own

@@ -89,7 +89,7 @@ def pack_clips(
     folders = [f"{one.height:04d}x{one.width:04d}" for one in preparations]
     clips = _clips(inventory)
     with (
-        replacing(out, is_clip_pack, members=[_PARTITIONS]) as root,
+        replacing(out, is_clip_pack) as root,
         progress.bar("Packing frames", sum(len(clip.numbers) for clip in clips)) as bar,
     ):
         for number, members in enumerate(_partitions(clips, partition_frames)):

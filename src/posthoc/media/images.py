@@ -17,7 +17,7 @@ from posthoc.storage.atomic import atomic_path
 ValueRange = tuple[float, float]
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP", ".gif": "GIF"}
 MARK = "Drawn with posthoc"
-"""In the metadata of every picture and video, so that a later command knows that it may replace it."""
+"""In the metadata of every picture and video, so that a later command can tell them from the user's own."""
 
 
 def is_marked(path: Path) -> bool:

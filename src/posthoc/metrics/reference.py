@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from posthoc import distributed
@@ -31,7 +30,7 @@ from posthoc.metrics.statistics import (
     read_statistics,
 )
 from posthoc.seeding import Noise
-from posthoc.storage.cache import cache_folder
+from posthoc.storage.cache import Entry
 
 _CHUNK = 10_000
 _ITEMS_CHECKED = 4
@@ -62,14 +61,14 @@ def reference_of(
         identity.append(condition)
     else:
         condition = None
-    key = xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
-    path = cache_folder("statistics") / f"{extractor.name}-{key}.npz"
-    reference = _cached(path, images, extractor, count, condition)
+    entry = Entry.of("statistics", json.dumps(identity, sort_keys=True), suffix=".npz")
+    reference = _cached(entry, images, extractor, count, condition)
     if not all(distributed.gather_objects(reference is not None)) or reference is None:
         reference = _compute(images, extractor, count, condition)
         if distributed.rank() == 0:
             try:
-                reference.save(path)
+                with entry.writing() as draft:
+                    reference.save(draft)
             except PosthocError as error:
                 warn(f"the reference statistics are not cached: {error}")
     classes = images.spec.classes if condition == "label" else ()
@@ -77,15 +76,12 @@ def reference_of(
 
 
 def _cached(
-    path: Path, images: Dataset, extractor: Extractor, count: int, key: ConditionKey | None
+    entry: Entry, images: Dataset, extractor: Extractor, count: int, key: ConditionKey | None
 ) -> Reference | None:
-    """None unless the entry is whole, by the archive's checksums, and its first rows come out again."""
-    try:
-        found = read_statistics(path)
-    except PosthocError:
+    """None unless the entry is whole and its first rows come out again: the user's code may differ."""
+    if not entry.is_whole():
         return None
-    if found.count != count or found.record != json.loads(json.dumps(extractor.record)):
-        return None
+    found = read_statistics(entry.path)
     batch = images.load(shuffled(len(images))[: min(count, _ITEMS_CHECKED)])
     if not _starts_with(found.features, extractor(batch["image"]), _ROUNDING[extractor.precision]):
         return None

@@ -24,6 +24,7 @@ from posthoc.families.diffusion.edm_import import our_names
 from posthoc.families.importing import Source
 from posthoc.storage.hashing import digest
 from posthoc.storage.remote import localise
+from posthoc.storage.stamps import stamp
 from posthoc.storage.text import read_json
 from posthoc.tasks.model import Model
 from posthoc.tasks.weights import load_weights
@@ -111,8 +112,8 @@ class StoredRun:
         blueprint = self.template.blueprint | {"sample": None, "precision": None}
         targets = Blueprint.parse(self.template.blueprint).targets()
         code = trusted_importer(targets, self.folder.path).fingerprint(targets)
-        files = [item.checksum or _stamp(item.path) for item in self._all_snapshots()]
-        return digest(blueprint, code, files, [_stamp(path) for path in sorted(self.folder.frozen.glob("*"))])
+        files = [item.checksum or stamp(item.path) for item in self._all_snapshots()]
+        return digest(blueprint, code, files, stamp(self.folder.frozen))
 
     def _all_snapshots(self) -> list[Any]:
         return [item for weights in self._weights.values() for item in weights.snapshots.snapshots]
@@ -220,8 +221,3 @@ def load_initial_weights(
             tensors = read_tensors(inside if inside.is_file() else path)
         tensors = {key.removeprefix(network.weights_prefix): value for key, value in tensors.items()}
         load_weights(networks[name], tensors, f"networks.{name}.weights ({network.weights})")
-
-
-def _stamp(path: str | os.PathLike[str]) -> tuple[str, int, int]:
-    status = Path(path).stat()
-    return Path(path).name, status.st_size, status.st_mtime_ns

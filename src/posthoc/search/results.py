@@ -13,8 +13,6 @@ from posthoc.storage.replacing import replacing_together
 from posthoc.storage.text import read_json
 from posthoc.training.folder import RunFolder
 
-_MODEL_FILES = ("config.json", "*.safetensors")
-
 
 def _is_ours(path: Path) -> bool:
     """The record vouches for what lies beside it."""
@@ -44,7 +42,7 @@ def write_results(
     page = render_report(swept.resolve().name, record, gallery, metrics)
     folder = RunFolder(best.parent)
     paths = [best, folder.report, folder.sweep]
-    with replacing_together(paths, _is_ours, members=_MODEL_FILES, flag=None) as (winner, report, sweep):
+    with replacing_together(paths, _is_ours, flag=None) as (winner, report, sweep):
         write_best(winner)
         write_text(report, page)
         write_json(sweep, record)

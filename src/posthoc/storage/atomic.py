@@ -16,13 +16,14 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from posthoc.errors import PosthocError, warn
 
+SET_ASIDE = "set-aside"
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{8}(-.+)?", re.DOTALL)
 _PARTS = ("new", "old", "ready")
 _ABANDONED_AFTER = 24 * 3600  # seconds, for what has no lock to ask
@@ -33,6 +34,11 @@ _crowded_folders: set[Path] = set()
 def partial_name(path: Path) -> Path:
     """A hidden sibling, for work that several processes share. `commit` gives it its name."""
     return path.with_name(f".partial-{secrets.token_hex(4)}-{path.name}")
+
+
+def is_draft(path: Path) -> bool:
+    """Whether `path` lies in work that has not been given its name yet."""
+    return any(map(_PARTIAL.fullmatch, path.parts))
 
 
 def remove(path: Path) -> None:
@@ -59,9 +65,24 @@ def discard(path: Path) -> None:
         pass
 
 
-def aside_folder(parent: Path) -> Path:
-    """The next free `set-aside/000`, for what is in the way and may not be deleted."""
-    return next(path for n in itertools.count() if not (path := parent / f"set-aside/{n:03d}").exists())
+def set_aside(paths: Iterable[Path], root: Path) -> Path:
+    """Move what is in the way, and may not be deleted, to the next free `root/set-aside/000`. Returns that.
+
+    Each keeps its place under `root`. With nothing to move, the folder is not made.
+    """
+    aside = next(path for n in itertools.count() if not (path := root / SET_ASIDE / f"{n:03d}").exists())
+    for path in paths:
+        target = aside / path.relative_to(root)
+        with write_errors(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+    return aside
+
+
+def flush_all(path: Path) -> None:
+    """Wait until a file, or all in a folder, has reached the disk."""
+    for item in path.rglob("*") if path.is_dir() else [path]:
+        _flush(item)
 
 
 def _flush(path: Path) -> None:
@@ -120,7 +141,7 @@ def _settle(stage: Path) -> None:
     for item in list((stage / ("ready" if (stage / "ready").exists() else "old")).glob("*")):
         place = stage.parent / item.name
         if os.path.lexists(place):
-            place = aside_folder(stage.parent) / item.name
+            place = set_aside([], stage.parent) / item.name
             place.parent.mkdir(parents=True)
             warn(f"an interrupted write of {stage.parent / item.name} left another version in {place}.")
         item.rename(place)
@@ -189,8 +210,8 @@ def staged(folder: Path, names: Sequence[str], *, durable: bool = True) -> Itera
 
 def _publish(stage: Path, names: Sequence[str], durable: bool) -> None:
     folder, new = stage.parent, stage / "new"
-    for item in new.rglob("*") if durable else ():
-        _flush(item)
+    if durable:
+        flush_all(new)
     draft, place = new / names[0], folder / names[0]
     if len(names) == 1 and draft.exists() and not (draft.is_dir() and place.is_dir()):
         draft.replace(place)

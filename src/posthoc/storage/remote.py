@@ -15,14 +15,14 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from posthoc import progress
-from posthoc.errors import PosthocError, first_line, require
+from posthoc.errors import PosthocError, first_line
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
 
 _LARGE = 50 * 10**6
 _HUB_NAME = re.compile(
-    r"(?:hf://(?P<dataset>datasets/)?)?"
-    r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*|(?(dataset)|(?!))))"  # Old data sets have no owner.
+    r"(?P<scheme>hf://(?P<dataset>datasets/)?)?"
+    r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*|(?(scheme)|(?!))))"  # Old repositories have no owner.
     r"(?:@(?P<revision>(?:refs/(?:pr|convert|heads|tags)/)?[\w.%-]+))?(?P<inner>/.*)?"
 )
 _WEIGHT_STEMS = (
@@ -201,9 +201,28 @@ def pinned(name: str, revision: str) -> str:
     return f"{name[: parts.end('repository')]}@{revision}{parts['inner'] or ''}"
 
 
+def _refusal(name: str, error: BaseException) -> str:
+    """Why the Hub did not provide `name`. Its client wraps the server's answer in errors of its own."""
+    from huggingface_hub.errors import GatedRepoError
+
+    name, cause = name.removeprefix("hf://"), error
+    while cause.__cause__ and not isinstance(cause, GatedRepoError):
+        cause = cause.__cause__
+    if isinstance(cause, GatedRepoError):
+        return (
+            f"{name} is gated. Accept its licence on its page on the Hugging Face Hub, and log in here with "
+            "`hf auth login`."
+        )
+    message = f"{name} does not exist here, and the Hub did not provide it: {first_line(error)}"
+    if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
+        message += " If it is private or gated, get access on its page and log in with `hf auth login`."
+    return message
+
+
 def from_hub(name: str, only: Sequence[str] = ("*",)) -> Path:
     """A model's or data set's files: from the Hub, or from its cache when the Hub does not answer."""
-    hub = require("huggingface_hub", "hub", f"{name} is not a local path, and looking for it on the Hub")
+    import huggingface_hub as hub
+
     parts = _parts(name)
     inner, revision = (parts["inner"] or "").strip("/"), parts["revision"] and unquote(parts["revision"])
     kind = "dataset" if parts["dataset"] else "model"
@@ -219,11 +238,36 @@ def from_hub(name: str, only: Sequence[str] = ("*",)) -> Path:
         except (OSError, ValueError):
             if isinstance(error, PosthocError):
                 raise error from None
-            message = f"{name} does not exist here, and the Hub did not provide it: {first_line(error)}"
-            raise PosthocError(message) from error
+            raise PosthocError(_refusal(name, error)) from error
     if not (folder / inner).exists():
         raise PosthocError(f"the Hub repository {parts['repository']} has no '{inner}'.")
     return folder / inner
+
+
+def file_of(source: str, name: str) -> Path:
+    """One file of a folder or of a Hub repository. The Hub is not asked for what its cache has."""
+    folder = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if not folder.exists():
+        from huggingface_hub import try_to_load_from_cache
+
+        with suppress(ValueError):  # `from_hub` says what is wrong with the name.
+            if isinstance(cached := try_to_load_from_cache(source, name), str):
+                return Path(cached)
+        folder = from_hub(f"hf://{source.removeprefix('hf://')}", only=[name])
+    if not (folder / name).is_file():
+        raise PosthocError(f"{source} is not a folder or Hub repository with a {name}.")
+    return folder / name
+
+
+def stored_base(name: str, named_in: object, only: Sequence[str] = ("*",)) -> Path:
+    """The model that a stored file says it is built on: a local path or a Hub model, and nothing else."""
+    if is_url(name) or name.startswith("hf://datasets/"):
+        raise PosthocError(
+            f"{named_in} names {name} as its base, which posthoc does not fetch on a stored file's word. "
+            "If you trust it, give it as --base."
+        )
+    has_no_owner = re.fullmatch(r"\w[\w.-]*", name) and not os.path.exists(name)  # noqa: PTH110
+    return localise(f"hf://{name}" if has_no_owner else name, only)
 
 
 def localise(name: str | os.PathLike[str], only: Sequence[str] = ("*",)) -> Path:

@@ -1,4 +1,11 @@
-"""The rule for a path that a user chose: posthoc replaces only what it wrote itself, and says so."""
+"""The rule for a path that a user chose: posthoc deletes only the very bytes that it wrote there.
+
+| What is at the path | What happens |
+|---|---|
+| What the record in `storage.written` says, or what the new output holds too | It is replaced |
+| An output that was changed or added to, or has no record, as those of earlier releases | It is set aside |
+| Anything else | It is refused, or set aside if the user cannot choose another name |
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,10 +14,14 @@ from pathlib import Path
 
 from posthoc import progress
 from posthoc.errors import PosthocError, first_few, warn
-from posthoc.storage.atomic import aside_folder, recover, staged, write_errors
+from posthoc.storage.atomic import recover, set_aside, staged, write_errors
+from posthoc.storage.written import Written, note_written
 
 Recogniser = Callable[[Path], object]
-"""True for a file or folder that this kind of writer made. One that raises on a foreign file means no."""
+"""True for what looks like an output of this kind. That spares it a refusal, and is no licence to delete it.
+
+One that raises on a foreign file means no. Without one, an output is whatever the record knows.
+"""
 Inputs = Iterable[str | os.PathLike[str] | None]
 
 
@@ -29,7 +40,7 @@ def check_apart(path: Path, inputs: Inputs, flag: str = "--out") -> None:
             raise PosthocError(f"the output {path} {relation} the input {source}. Choose another {flag}.")
 
 
-def _is_foreign(path: Path, ours: Recogniser) -> bool:
+def _is_foreign(path: Path, ours: Recogniser | None) -> bool:
     if not path.exists():
         return False
     if path.is_dir():
@@ -37,30 +48,54 @@ def _is_foreign(path: Path, ours: Recogniser) -> bool:
         if not any(path.iterdir()):
             return False
     with suppress(Exception):  # Readers of arbitrary bytes fail in arbitrary ways.
-        return not ours(path)
+        return not (ours or Written(path.parent).knows)(path)
     return True
 
 
-def check_output(path: Path, ours: Recogniser, *, inputs: Inputs = (), flag: str = "--out") -> None:
+def _place(path: Path) -> Path:
+    """A link to a folder is kept, and the folder is replaced where it lies."""
+    return path.resolve() if path.name in ("", "..") or (path.is_symlink() and path.is_dir()) else path
+
+
+def check_output(
+    path: Path, ours: Recogniser | None = None, *, inputs: Inputs = (), flag: str = "--out"
+) -> None:
     """Refuse, before any work, a `path` that may not be written. `flag` is how the user chose it."""
     check_apart(path, inputs, flag)
-    if _is_foreign(path, ours):
+    if _is_foreign(_place(path), ours):
         found = "holds other files" if path.is_dir() else "is there already, and posthoc did not write it"
         raise PosthocError(f"{path} {found}. Move it away, or choose another {flag}.")
 
 
-def _added_files(old: Path, new: Path, members: Sequence[str]) -> list[Path]:
-    """What the old folder holds beyond the new one's names and the `members`."""
-    found = [path.relative_to(old) for path in old.rglob("*") if path.is_symlink() or not path.is_dir()]
-    return [name for name in found if not (new / name).exists() and not any(map(name.match, members))]
+def make_way(
+    paths: Sequence[Path], ours: Recogniser | None = None, successors: Sequence[Path] | None = None
+) -> None:
+    """Set aside those of one folder's `paths` that may not be replaced, by the `successors` if given."""
+    folder, reasons = paths[0].parent, {}
+    written = Written(folder)
+    # All are judged before any moves, since one may vouch for another.
+    for index, path in enumerate(paths):
+        loss = written.first_loss(path, successors[index] if successors else None)
+        if ours and _is_foreign(path, ours):
+            reasons[path] = "was not written by this command"
+        elif loss and not written.knows(path):
+            reasons[path] = "is not on posthoc's record of what it wrote"
+        elif loss == path:
+            reasons[path] = "has changed since posthoc wrote it"
+        elif loss:
+            reasons[path] = f"holds files that may be yours, such as {loss.relative_to(path)}"
+    if reasons:
+        aside = set_aside(reasons, folder)
+        first, *others = reasons
+        company = f", with {first_few([path.name for path in others], 2)}" if others else ""
+        warn(f"{first} {reasons[first]}, so it was moved to {aside / first.name}{company}.")
 
 
 @contextmanager
 def replacing_together(
     paths: Sequence[Path],
-    ours: Recogniser,
+    ours: Recogniser | None = None,
     *,
-    members: Sequence[str] = (),
     inputs: Inputs = (),
     flag: str | None = "--out",
     durable: bool = True,
@@ -73,45 +108,23 @@ def replacing_together(
     names = [path.name for path in paths]
     with write_errors(paths[0]), staged(folder, names, durable=durable) as drafts:
         yield drafts
-        # All are judged before any moves, since one may vouch for another.
-        doubts = [_doubt(path, draft, ours, members) for path, draft in zip(paths, drafts, strict=True)]
-        aside = aside_folder(folder)
-        for path, doubt in zip(paths, doubts, strict=True):
-            if doubt:
-                aside.mkdir(parents=True, exist_ok=True)
-                path.rename(aside / path.name)
-                warn(f"{path} {doubt}, so it was moved to {aside / path.name}.")
+        make_way(paths, ours, drafts)
         replaced = [path for path in paths if path.is_file() or any(path.glob("*"))]
+    for path in paths:
+        note_written(path)
     if replaced:
         progress.message(f"Replaced the earlier {first_few(replaced)}.")
-
-
-def _doubt(path: Path, draft: Path, ours: Recogniser, members: Sequence[str]) -> str | None:
-    if _is_foreign(path, ours):
-        return "was not written by posthoc"
-    if path.is_dir() and (added := _added_files(path, draft, members)):
-        return f"holds files that may be yours, such as {added[0]}"
-    return None
 
 
 @contextmanager
 def replacing(
     path: str | os.PathLike[str],
-    ours: Recogniser,
+    ours: Recogniser | None = None,
     *,
-    members: Sequence[str] = (),
     inputs: Inputs = (),
     flag: str | None = "--out",
     durable: bool = True,
 ) -> Iterator[Path]:
-    """`atomic_path` under the rule.
-
-    What is at `path` and is not `ours` is refused, with advice to change `flag`. With `flag=None`, for a name
-    that the user cannot choose, it is set aside instead. So is a folder of ours that holds a file which the
-    new folder lacks and no pattern in `members` matches.
-    """
-    path = Path(path)
-    # A link to a folder is kept, and the folder is replaced where it lies.
-    place = path.resolve() if path.name in ("", "..") or (path.is_symlink() and path.is_dir()) else path
-    with replacing_together([place], ours, members=members, inputs=inputs, flag=flag, durable=durable) as new:
-        yield new[0]
+    """`atomic_path` under the rule. A refusal advises to change `flag`; with None, nothing is refused."""
+    with replacing_together([_place(Path(path))], ours, inputs=inputs, flag=flag, durable=durable) as drafts:
+        yield drafts[0]

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
 _UNCHAINED_VERSION = 2
-_PARTS = tuple(f"{part}/{file}" for part in ("guide", "then") for file in ("config.json", "*.safetensors"))
 
 
 def weights_file(task: Task, network: str) -> str:
@@ -27,7 +26,7 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def write_model(model: "Model", folder: str | os.PathLike[str]) -> None:
-    with replacing(folder, is_model_folder, members=_PARTS, flag="folder") as partial:
+    with replacing(folder, is_model_folder, flag="folder") as partial:
         for name in model.task.sampled_names:
             if state := model.task.own_state(name):
                 write_tensors(partial / weights_file(model.task, name), state)

@@ -12,7 +12,8 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, first_few, warn
 from posthoc.media.images import is_marked
 from posthoc.media.video import FASTEST_GIF
-from posthoc.storage.replacing import check_output
+from posthoc.storage.replacing import check_output, make_way
+from posthoc.storage.written import note_written
 from posthoc.tasks.capabilities import HasOwnFiles
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import picture_task
@@ -96,7 +97,9 @@ class SampleFiles:
             present = [path for path in files if path.exists()]
             for path in present:
                 check_output(path, is_marked, inputs={*inputs} - {*folders}, flag=files[path])
-            if present:
+            for parent in {path.parent for path in present}:
+                make_way([path for path in present if path.parent == parent])
+            if present := [path for path in present if path.exists()]:
                 progress.message(f"Replacing the earlier {first_few(present)}.")
 
         distributed.on_rank0(check)
@@ -109,6 +112,8 @@ class SampleFiles:
                 task.write_files(sample, source, self._file(number))
             else:
                 media.save_image(sample, self._file(number, ".png"))
+            for ending in task.file_endings if isinstance(task, HasOwnFiles) else [".png"]:
+                note_written(self._file(number, ending))
 
         def write_share() -> None:
             share = distributed.share_of(len(self.seeds))
@@ -135,6 +140,7 @@ class SampleFiles:
             media.save_image_grid(rows.flatten(0, 1), grid, len(rows))
         else:
             media.save_image_grid(images, grid)
+        note_written(grid)
 
     def _write_clips(self, frames: int, fps: float, kind: str) -> None:
         """Each file's frames are drawn as it is written, so memory does not grow with their number."""
@@ -148,9 +154,10 @@ class SampleFiles:
 
         if self.grid and distributed.rank() == 0:
             media.save_video_grid(segments(range(len(self.seeds))), self.grid, fps)
+            note_written(self.grid)
         if self.out:
             share = distributed.share_of(len(self.seeds))
             for place in progress.each(share, "Sampling", len(share)):
-                media.save_video_grid(
-                    segments(range(place, place + 1)), self._file(self.seeds[place], f".{kind}"), fps
-                )
+                file = self._file(self.seeds[place], f".{kind}")
+                media.save_video_grid(segments(range(place, place + 1)), file, fps)
+                note_written(file)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from posthoc import distributed
 from posthoc.errors import PosthocError, warn
-from posthoc.storage.atomic import commit, partial_name, remove
+from posthoc.storage.atomic import commit, partial_name, remove, set_aside
 from posthoc.storage.text import check_format, read_json
 from posthoc.training.folder import RunFolder
 from posthoc.training.statetree import join_state, split_state
@@ -64,7 +64,7 @@ def newest_whole_checkpoint(run: RunFolder) -> Path | None:
             continue
         for path, reason in damaged.items():
             warn(f"checkpoint {path} is damaged ({reason}). Falling back to {folder.name}.")
-        run.set_aside(damaged)
+        set_aside(damaged, run.path)
         return folder
     if damaged:
         found = "; ".join(f"{path}: {reason}" for path, reason in damaged.items())

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from posthoc.ema.tracking.history import move_aside, snapshot_times
-from posthoc.storage.atomic import aside_folder, remove_partials, write_text
+from posthoc.ema.tracking.history import snapshot_times
+from posthoc.storage.atomic import remove_partials, set_aside, write_text
 from posthoc.storage.lock import LOCK, sole_writer
 
 
@@ -68,9 +67,6 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in self._metric_lines() if _line_time(line) < float("inf")]
 
-    def set_aside(self, paths: Iterable[Path]) -> None:
-        move_aside(paths, self.path, aside_folder(self.path))
-
     def rewind(self, time: int, continuing: bool) -> Path | None:
         """Set aside what was written after `time`, and return where. A continued run outdates its sweep."""
         for folder in (self.path, self.checkpoints, self.snapshots, self.previews):
@@ -79,8 +75,7 @@ class RunFolder:
         late += [path for path, taken in snapshot_times(self.snapshots).items() if taken > time]
         if continuing:
             late += [path for path in (self.best, self.sweep, self.report) if path.exists()]
-        aside = aside_folder(self.path)
-        move_aside(late, self.path, aside)
+        aside = set_aside(late, self.path)
         lines = self._metric_lines()
         if late_lines := [f"{line}\n" for line in lines if _line_time(line) > time]:
             write_text(aside / self.metrics.name, "".join(late_lines))

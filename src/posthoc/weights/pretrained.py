@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from posthoc import progress
 from posthoc.errors import PosthocError, first_line
-from posthoc.storage.remote import check_asked
+from posthoc.storage.remote import file_of
+from posthoc.weights.guard import check_folder
 
 if TYPE_CHECKING:
     import torch
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 Source = str | os.PathLike[str]
 MODEL_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "pytorch_model*.bin")
 """What a transformers model and its tokenizer need of a Hub repository."""
-_SECONDS_TO_ANSWER = 10
-_WORTH_A_MESSAGE = 10**7
 
 
 @contextmanager
@@ -39,6 +37,7 @@ def quiet(library: ModuleType) -> Iterator[None]:
 
 def load_part(library: ModuleType, kind: str, source: Source, what: str, **options: Any) -> Any:
     """`library.<kind>.from_pretrained(source, **options)`. Messages call it `what`, as in "the VAE in X"."""
+    check_folder(Path(source, options.get("subfolder") or ""))
     if kind.startswith("Auto") and library.__name__ == "transformers":
         # Left unset, the library asks at the terminal whether to run the folder's code.
         options["trust_remote_code"] = False
@@ -73,33 +72,9 @@ def load_network(
     return network.eval() if dtype else network.float().eval()
 
 
-def pretrained_file(source: str, name: str) -> Path:
-    """One file of a folder or of a Hub repository. The Hub is not asked for what its cache has."""
-    if (folder := Path(os.path.expanduser(source))).exists():  # noqa: PTH111 (raises for an unknown user)
-        if not (folder / name).is_file():
-            raise PosthocError(f"{source} is not a folder with a {name}.")
-        return folder / name
-    import huggingface_hub as hub
-
-    try:
-        if isinstance(cached := hub.try_to_load_from_cache(source, name), str):
-            return Path(cached)
-        check_asked(source, "hf", "download", source)
-        # Unlike the download, this gives up soon where there is no network.
-        size = hub.get_hf_file_metadata(hub.hf_hub_url(source, name), timeout=_SECONDS_TO_ANSWER).size or 0
-        if size >= _WORTH_A_MESSAGE:
-            progress.message(f"downloading {source} ({size / 1e6:,.0f} MB)")
-        return Path(hub.hf_hub_download(source, name))
-    except PosthocError:
-        raise
-    except Exception as error:  # The Hub's client raises its own errors and those of its HTTP library.
-        reason = first_line(error)
-        raise PosthocError(f"{source} is no folder here, and the Hub did not provide it: {reason}") from error
-
-
 def pretrained_tensors(source: str) -> dict[str, "Tensor"]:
     """The safetensors of a folder or of a Hub repository, for a forward pass of our own."""
     from posthoc.weights.tensors import read_tensors
 
     index = Path(source) / "model.safetensors.index.json"
-    return read_tensors(index if index.is_file() else pretrained_file(source, "model.safetensors"))
+    return read_tensors(index if index.is_file() else file_of(source, "model.safetensors"))

@@ -207,7 +207,7 @@ def test_going_back_in_time_sets_snapshots_aside_and_another_run_is_refused(tmp_
     with warnings.catch_warnings(action="error"):
         ema.save(tmp_path)
     assert sorted(map(snapshot_time, tmp_path.glob("*.safetensors"))) == [10, 15]
-    assert len(list(tmp_path.glob("superseded/1/*"))) == 2
+    assert len(list(tmp_path.glob("set-aside/000/*"))) == 2
     other = Averager(small_model())
     other.update(99)
     with pytest.raises(PosthocError, match="another run"):
@@ -253,7 +253,7 @@ def test_a_resumed_run_keeps_its_past_and_no_snapshot_of_an_abandoned_attempt(tm
     states = fine_tune(tmp_path, (10, 20, 30), seed=1)
     fine_tune(tmp_path, (40, 80), seed=2, state=states[resumed_at])
     assert SnapshotSet.open(tmp_path).times == [*kept, 40, 80]
-    assert len(list(tmp_path.glob("superseded/1/*"))) == 3 - len(kept)
+    assert len(list(tmp_path.glob("set-aside/000/*"))) == 3 - len(kept)
 
 
 def test_a_seeded_run_that_is_repeated_writes_the_same_files(tmp_path):

@@ -16,7 +16,7 @@ from posthoc.metrics.features.table import FeatureChoice, spec_of
 from posthoc.metrics.frechet import Moments
 from posthoc.metrics.reference import Reference, stored_reference
 from posthoc.storage.hashing import weights_hash
-from posthoc.weights.pretrained import pretrained_file
+from posthoc.storage.remote import file_of
 
 GREY = spec_of((1, 28, 28))
 
@@ -77,7 +77,7 @@ def test_the_published_dinov2_small_equals_transformers():
     from transformers import Dinov2Model
 
     try:
-        folder = pretrained_file("facebook/dinov2-small", "model.safetensors").parent
+        folder = file_of("facebook/dinov2-small", "model.safetensors").parent
         extractor = FeatureChoice("dinov2-small", 56, positions=BY_SIZE).extractor(GREY)
     except PosthocError:
         pytest.skip("facebook/dinov2-small cannot be downloaded")

@@ -3,13 +3,9 @@
 import gzip
 import tarfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
-
 from posthoc import progress
-from posthoc.data.files.seals import checksum, is_intact, seal, seal_of
 from posthoc.data.files.stores import (
     HIDDEN,
     Store,
@@ -17,35 +13,16 @@ from posthoc.data.files.stores import (
     Unusable,
     check_member_count,
     check_size,
-    file_stamp,
     inside_name,
     is_junk,
 )
 from posthoc.data.limits import MAX_IMAGE_BYTES, MAX_INFLATION
 from posthoc.data.types import Problem
-from posthoc.errors import PosthocError, warn
-from posthoc.storage.atomic import atomic_path, remove
-from posthoc.storage.cache import cache_folder
-from posthoc.storage.hashing import digest
+from posthoc.errors import PosthocError
+from posthoc.storage.cache import cached_copy
+from posthoc.storage.stamps import stamp
 
 TAR_ENDINGS = (".tar", ".tar.gz", ".tgz")
-
-
-def cached_copy(path: Path, kind: str, write: Callable[[Path], None]) -> Path:
-    """A seekable form of this very file, made by `write`. Copies of its earlier contents are deleted."""
-    folder, place = cache_folder(kind), digest(str(path.resolve()))
-    copy = folder / f"{place}-{digest(file_stamp(path))}"
-    with FileLock(folder / f"{place}.lock"):
-        for earlier in set(folder.glob(f"{place}-*")) - {copy, seal_of(copy)}:
-            remove(earlier)
-        if not is_intact(copy):
-            if copy.exists():
-                warn(f"the copy of {path} in the cache is damaged, and is made again.")
-            with atomic_path(copy) as partial:
-                write(partial)
-                content = checksum(partial)
-            seal(copy, content)
-    return copy
 
 
 def _inflate(path: Path, copy: Path) -> None:
@@ -71,7 +48,7 @@ class Tar(Store):
 
     def __init__(self, path: Path) -> None:
         self.path, self.problems, self.set_aside = path, [], {}
-        self._stamp = file_stamp(path)
+        self._stamp = stamp(path)
         self._places: dict[str, tuple[int, int]] = {}
         try:
             self._file = _seekable(path)

@@ -14,6 +14,7 @@ from typing import IO
 from posthoc.data.limits import MAX_ARCHIVE_MEMBERS, MAX_IMAGE_BYTES
 from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
+from posthoc.storage.stamps import stamp
 
 _JUNK = frozenset({"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"})
 HIDDEN = "hidden, or of the operating system"
@@ -89,11 +90,6 @@ class Store(ABC):
         return f"{self.path}/{name}" if name else str(self.path)
 
 
-def file_stamp(path: str | Path) -> str:
-    status = os.stat(path)  # noqa: PTH116 - a Path for each of a million files is slow
-    return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
-
-
 class Folder(Store):
     """The given `names`, or all files; with `only`, just those in the folders on the way to these paths."""
 
@@ -138,16 +134,13 @@ class Folder(Store):
             return file.read()
 
     def stamp(self, name: str) -> str:
-        try:
-            return file_stamp(self.where(name))
-        except OSError:
-            return "missing"
+        return stamp(self.where(name))
 
 
 class Zip(Store):
     def __init__(self, path: Path) -> None:
         self.path, self.problems = path, []
-        self._stamp = file_stamp(path)
+        self._stamp = stamp(path)
         self._members: dict[str, zipfile.ZipInfo] = {}
         check_member_count(_declared_members(path), path)
         try:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from posthoc.data.config import SetConfig
-from posthoc.data.files.shards import Shards, cached_copy
-from posthoc.data.files.stores import Store, Unusable, check_member_count, check_size, file_stamp
+from posthoc.data.files.shards import Shards
+from posthoc.data.files.stores import Store, Unusable, check_member_count, check_size
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column
 from posthoc.data.limits import MAX_IMAGE_BYTES
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError, require
+from posthoc.storage.cache import cached_copy
+from posthoc.storage.stamps import stamp
 from posthoc.storage.text import parse_json
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "png", "webp", "video")
@@ -50,7 +52,7 @@ class _Rows(Store):
     """One column of encoded files, named by row number."""
 
     def __init__(self, path: Path, options: SetConfig) -> None:
-        self.path, self.problems, self.set_aside, self._stamp = path, [], {}, file_stamp(path)
+        self.path, self.problems, self.set_aside, self._stamp = path, [], {}, stamp(path)
         self.table = _mapped(path)
         self.file_columns = files = [field.name for field in self.table.schema if _holds_files(field.type)]
         column = find_column(self.table.column_names, options.image_column, (), path)

@@ -1,16 +1,12 @@
 """One pass over every item: is it whole, how large is it, and what is its content's hash."""
 
 import statistics
-import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from filelock import FileLock
-from numpy.lib.recfunctions import require_fields
 
 from posthoc import progress
 from posthoc.data.files import decoding
@@ -21,8 +17,7 @@ from posthoc.data.parallel import chunks, in_order
 from posthoc.data.readers.arrays import load_npy
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError
-from posthoc.storage.atomic import atomic_path
-from posthoc.storage.cache import cache_folder
+from posthoc.storage.cache import Entry
 from posthoc.storage.hashing import digest
 
 _FORMAT = "posthoc-survey-1"
@@ -141,15 +136,6 @@ def _complete(
     return Survey(facts, dict(sorted(faults.items())))
 
 
-def _remembered(path: Path) -> np.ndarray:
-    """Nothing, if the file is damaged in any way: the zip's checksum covers the rows."""
-    with suppress(Exception), zipfile.ZipFile(path) as archive:
-        # Earlier rows lack the rate, which only clips have, and theirs are kept under another key.
-        if (rows := load_npy(archive.read(f"{_FORMAT}.npy"))).dtype.descr[:6] == _FACTS.descr[:6]:
-            return require_fields(rows, _FACTS)
-    return np.zeros(0, _FACTS)
-
-
 def _survey_array(array: np.ndarray) -> Survey:
     facts = np.zeros(len(array), _FACTS)
     facts["hash"] = [xxhash.xxh3_64_intdigest(image.tobytes()) for image in array]
@@ -173,18 +159,12 @@ def survey(listing: Listing, how: Scrutiny, workers: int | None = None) -> Surve
         key = digest(key, _CLIP_RULES if is_clips else _RULES, how.thorough and is_clips)
     if listing.kind == "objects":
         key = digest(key, listing.frames[listing.names[0]])  # With their maps or without.
-    path = cache_folder("surveys") / f"{key}.npz"
-    lock = FileLock(path.with_suffix(".lock"))
-    # The lock lets one rank do the work for all. Without a cache to write to, each does its own.
-    with suppress(OSError):
-        lock.acquire()
-    try:
-        known = nothing if how.thorough else _remembered(path)
+    entry = Entry.of("surveys", _FORMAT, key, suffix=".npy")
+    with entry.locked():
+        known = np.load(entry.path) if not how.thorough and entry.is_whole() else nothing
         result = _complete(listing, listing.store, known, how, workers)
         whole = result.facts[result.facts["height"] > 0]
         if not np.array_equal(whole, known):
-            with suppress(PosthocError), atomic_path(path, durable=False) as partial:
-                np.savez(partial, **{_FORMAT: whole})  # type: ignore[arg-type]
+            with suppress(PosthocError), entry.writing() as draft:  # The cache may be read-only.
+                np.save(draft, whole)
         return result
-    finally:
-        lock.release()

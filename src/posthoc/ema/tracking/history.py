@@ -1,6 +1,5 @@
-"""Which snapshots in a folder belong to a run's past, and moving the others out of its way."""
+"""Which snapshots in a folder belong to a run's past."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -67,11 +66,3 @@ def snapshot_times(folder: Path, prefix: str | None = None) -> dict[Path, int]:
             with suppress(PosthocError):
                 times[path] = snapshot_time(path)
     return times
-
-
-def move_aside(paths: Iterable[Path], root: Path, aside: Path) -> None:
-    """Move files from under `root` to the same places under `aside`. Nothing is deleted."""
-    for path in paths:
-        target = aside / path.relative_to(root)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path.rename(target)

@@ -3,7 +3,6 @@
 import json
 import os
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,9 @@ from torch import Tensor
 from posthoc.ema.profiles import Profile, to_record
 from posthoc.ema.snapshots import SNAPSHOT_FORMAT, VERSION, record_of, snapshot_name
 from posthoc.ema.summing import checksums
-from posthoc.ema.tracking.history import History, move_aside, snapshot_times
+from posthoc.ema.tracking.history import History, snapshot_times
 from posthoc.errors import PosthocError, warn
+from posthoc.storage.atomic import set_aside
 from posthoc.weights.layout import FLOATS, DamagedFile
 from posthoc.weights.safetensors_file import open_safetensors
 from posthoc.weights.tensors import dtype_name, tensor_bytes, write_tensors
@@ -94,7 +94,6 @@ class PendingSnapshots:
         }
         if stale or any(path in times and _record(path) != record for path, record in records.items()):
             stale |= {path for path, time in times.items() if time == now}
-            aside = next(path for n in count(1) if not (path := folder / "superseded" / str(n)).exists())
-            move_aside(stale, folder, aside)
+            aside = set_aside(stale, folder)
             since = min(times[path] for path in stale)
             warn(f"{len(stale)} snapshots from {since:,} samples on were moved to {aside}.")

@@ -1,6 +1,5 @@
 """A StyleDrop feedback round: an adapter's best samples become the next adapter's references."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +7,8 @@ from posthoc import media
 from posthoc.errors import PosthocError
 from posthoc.families.masked.style import Style
 from posthoc.storage.atomic import atomic_path, write_json
+from posthoc.storage.copying import copy_inside
+from posthoc.storage.replacing import replacing
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.model import Model
 
@@ -49,13 +50,13 @@ def select(candidates: Path, keep: int | None, folder: Path) -> int:
     for row in rows:
         row["turn"] = taken[row["prompt"]] = taken.get(row["prompt"], 0) + 1
     chosen = sorted(rows, key=lambda row: row["turn"])[:keep]
-    with atomic_path(folder) as partial:
+    with replacing(folder, flag=None) as partial:
         partial.mkdir()
         for row in chosen:
             image = candidates / row["file"]
-            shutil.copy(image, partial)
+            copy_inside(image, partial / image.name, candidates)
             if image.with_suffix(".txt").is_file():
-                shutil.copy(image.with_suffix(".txt"), partial)
+                copy_inside(image.with_suffix(".txt"), (partial / image.name).with_suffix(".txt"), candidates)
             else:
                 (partial / image.name).with_suffix(".txt").write_text(row["prompt"], encoding="utf-8")
     return len(chosen)

@@ -19,9 +19,9 @@ from posthoc.metrics.features.networks import POSITION_OFFSET, Dinov2Network, Re
 from posthoc.metrics.features.untrained import RandomClip
 from posthoc.metrics.precision import computing_in
 from posthoc.storage.hashing import weights_hash
-from posthoc.storage.remote import localise
+from posthoc.storage.remote import file_of, localise
 from posthoc.storage.text import read_json
-from posthoc.weights.pretrained import pretrained_file, pretrained_tensors
+from posthoc.weights.pretrained import pretrained_tensors
 from posthoc.weights.tensors import read_tensors
 
 PATCH = 14
@@ -81,7 +81,7 @@ class Dinov2(_Pretrained):
         super().__init__(spec, settings)
 
     def _load(self, source: str) -> tuple[Network, str]:
-        config = read_json(pretrained_file(source, "config.json"))
+        config = read_json(file_of(source, "config.json"))
         if not isinstance(config, dict) or config.get("model_type") != "dinov2":
             raise PosthocError(f"'{source}' is not a DINOv2 model: its config.json names another kind.")
         tensors = {

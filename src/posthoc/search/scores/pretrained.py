@@ -10,9 +10,10 @@ import torch
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError, require
 from posthoc.search.scores.base import Trial
-from posthoc.storage.remote import localise
+from posthoc.storage.remote import localise, stored_base
 from posthoc.storage.text import config_in
 from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.guard import check_folder
 from posthoc.weights.pretrained import MODEL_FILES, load_network, load_part
 
 
@@ -32,6 +33,7 @@ class Pretrained:
         """`like` is one of the checkpoints, and `kind` an `AutoModel` class."""
         self._library = require("transformers", "transformers", "Scoring a transformers model")
         self._like, self._kind, self._device = like, kind, device
+        check_folder(like)
         self._adapter, self._adapted = config_in(like, ADAPTER_CONFIG), None
         if not self._adapter and not config_in(like):
             raise PosthocError(
@@ -42,7 +44,9 @@ class Pretrained:
         if self._adapter and not self.base_name:
             raise PosthocError(f"{like} does not say which model it adapts. Name that with --base.")
         try:
-            self._base = localise(self.base_name, MODEL_FILES) if self.base_name else None
+            self._base = localise(base, MODEL_FILES) if base else None
+            if self.base_name and not base:
+                self._base = stored_base(self.base_name, like / ADAPTER_CONFIG, MODEL_FILES)
         except PosthocError as error:
             raise PosthocError(f"{error} Say where the base model is with --base.") from error
         self._model_folder = self._base if self._adapter and self._base else like
