@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from posthoc.tasks.settings import Range
     from posthoc.training.phase import Phase, Step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "Averager",
     "Estimate",

@@ -15,6 +15,7 @@ from release import programs
 
 RELEASES = {
     "0.1.0": "b5885c6",
+    "0.2.0": "b2c3282",
 }
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parents[1]
@@ -42,7 +43,18 @@ def write(commit, home):
     (home / "partial.pt").rename(home / "expected.pt")
 
 
-@pytest.fixture(scope="session", params=RELEASES)
+def pytest_generate_tests(metafunc):
+    """A test with a `program` or a `recipe` runs for each that each release knows."""
+    for argument, table in (("program", programs.PROGRAMS), ("recipe", programs.RUNS)):
+        if argument in metafunc.fixturenames:
+            cases = [(release, name) for release in RELEASES for name in programs.known_to(release, table)]
+            metafunc.parametrize(("written", argument), cases, indirect=["written"])
+            return
+    if "written" in metafunc.fixturenames:
+        metafunc.parametrize("written", RELEASES, indirect=True)
+
+
+@pytest.fixture(scope="session")
 def written(request):
     """The release's folder, and what its own programs gave."""
     commit, cache = RELEASES[request.param], request.config.cache.mkdir("releases")

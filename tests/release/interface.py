@@ -1,4 +1,4 @@
-"""The public interface. At a release, run this file to record it in interface.yaml."""
+"""The public interface. At a release, run this file to record it in interface-VERSION.yaml."""
 
 import dataclasses
 import inspect
@@ -15,13 +15,24 @@ from posthoc.cli import app
 from posthoc.config.run import RunConfig
 from posthoc.tasks import BUILT_IN_TASKS
 
-RECORD = Path(__file__).with_name("interface.yaml")
+RECORDS = sorted(Path(__file__).parent.glob("interface-*.yaml"))
 
 # Beside each module's `__all__`: what the docs show. A class brings the members that are named here.
 DOCUMENTED = {
     "posthoc.Averager": "update save capture applied state_dict load_state_dict",
     "posthoc.Step": "log",
-    "posthoc.tasks.base.Task": " ".join(name for name in vars(posthoc.Task) if not name.startswith("_")),
+    "posthoc.tasks.base.Task": (
+        "ModelConfig LossConfig SampleConfig phases sample main noise takes_guide takes_prompts image_shape "
+        "source_shape noise_shape segments preview diagnose search_space calls held_out_loss after_step "
+        "prepare facts"
+    ),
+    "posthoc.Run": "open sweep model summary is_swept",
+    "posthoc.Estimate": "mean_of",
+    "posthoc.Metric": "measure",
+    "posthoc.SolverConfig": "visited_sigmas",
+    "posthoc.ema.collection.SnapshotSet": "open",
+    "posthoc.ema.compaction.compact": "",
+    "posthoc.ema.writing.write_average": "",
     "posthoc.data.config.DataConfig": "",
     "posthoc.data.cutouts.composite": "",
     "posthoc.data.cutouts.gaussian_blob": "",
@@ -38,13 +49,15 @@ DOCUMENTED = {
     "posthoc.schema.Section": "replace",
     "posthoc.seeding.Noise": "fork uniform normal gumbel integers",
 }
-# Users are handed these, so their members are public and their modules are not.
+# Users are handed these by the function beside each, so their members are public and their modules are not.
 RETURNED = {
-    "Model": ("posthoc.tasks.model.Model", "sample save"),
-    "SweepResult": ("posthoc.search.function.SweepResult", "std at options score weights record"),
-    "Reconstruction": ("posthoc.ema.reconstruction.Reconstruction", "profile predicted_error weights"),
-    "PendingSnapshots": ("posthoc.ema.tracking.saving.PendingSnapshots", "write"),
+    "Model": ("posthoc.load", "sample save with_settings followed_by calls fps blueprint task"),
+    "SweepResult": ("posthoc.sweep", "std at options score weights record"),
+    "Reconstruction": ("posthoc.ema.reconstruction.reconstruct_each", "profile predicted_error weights path"),
+    "PendingSnapshots": ("posthoc.Averager.capture", "write"),
 }
+# The docs never call these classes themselves.
+ONLY_OPENED = ("posthoc.Run", "posthoc.Model", "posthoc.ema.collection.SnapshotSet")
 
 
 def commands(command=app, name="posthoc"):
@@ -95,13 +108,17 @@ def arguments(name):
     """As in a signature, with `=` after each optional argument. None for what is not called."""
     head, _, member = name.partition(".")
     if head in RETURNED:
-        owner = resolve_name(RETURNED[head][0])
+        owner = inspect.unwrap(resolve_name(RETURNED[head][0])).__globals__[head]
         if member in {field.name for field in dataclasses.fields(owner)}:
             return None
         found = getattr(owner, member)
     else:
         found = resolve_name(name)
-    if not callable(found) or (isinstance(found, type) and issubclass(found, Exception | BaseModel)):
+    if (
+        name in ONLY_OPENED
+        or not callable(found)
+        or (isinstance(found, type) and issubclass(found, Exception | BaseModel))
+    ):
         return None
     words = []
     for parameter in inspect.signature(found).parameters.values():
@@ -125,4 +142,6 @@ def python_names():
 if __name__ == "__main__":
     record = {"commands": commands(), "keys": config_keys(), "recipes": recipes(), "python": python_names()}
     heading = f"# What posthoc {posthoc.__version__} offers. Written by interface.py; nothing here may go.\n"
-    RECORD.write_text(heading + yaml.safe_dump(record, default_flow_style=None, sort_keys=False, width=110))
+    Path(__file__).with_name(f"interface-{posthoc.__version__}.yaml").write_text(
+        heading + yaml.safe_dump(record, default_flow_style=None, sort_keys=False, width=110)
+    )

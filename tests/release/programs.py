@@ -61,7 +61,45 @@ RUNS = {
     "users-task": ["code/pictures.yaml"],
     "users-adapter": ["code/pan.yaml"],
 }
-PROMPTS = {"lora": "a cat", "masked-text": "a 3", "style": "a 3", "merged": "a cat"}
+CLIPS = ["data.path=clips", "data.frames=4", "loss.r1_every=4", "train.precision=fp32"]
+OBJECTS = ["data.path=objects", "data.resolution=8", "data.holdout=4", "model.width=8", "model.heads=2"]
+LARGE = ["finetune-large", *FINETUNE, "data.resolution=8", "model.lora.rank=2", "train.precision=fp32"]
+RUNS_SINCE_0_2 = {
+    "flow": ["digits-flow", "model.width=8", "model.depth=2", "optimizer.name=muon", "sample.steps=2"],
+    "enlarger": [
+        "fashion-super-resolution",
+        *UNET,
+        "data.path=digits",
+        "data.resolution=8",
+        "data.holdout=16",
+    ],
+    "multi-view": ["objects", *OBJECTS, "model.depth=2", "sample.steps=2"],
+    "maps": ["objects-maps", *OBJECTS, "model.depth=2", "sample.steps=2"],
+    "student": ["digits-distill", "loss.pairs=40", "model.teacher=runs/diffusion", "model.calls=2"],
+    "long-video": [
+        *("long-video-small", *CLIPS, "data.resolution=4", "model.pyramid=null"),
+        "model.generator={noise: {channels: 2, filters: 2, shortest: 4, longest: 8}, style_dim: 4, "
+        "temporal: [4, 4], spatial: [4], enlarging: [1]}",
+        "model.discriminator={channels: [4, 4], head: 4}",
+    ],
+    "video-enlarger": [
+        *("video-super-resolution", *CLIPS, "data.resolution=16"),
+        "model={latent_dim: 4, context: 1, generator: {widths: [4, 4, 4], style_dim: 4, margin: 1}, "
+        "discriminator: {channels: [4, 4]}}",
+    ],
+    **{kind: [*LARGE, f"model.base={kind}-pipeline"] for kind in ("sdxl", "sd3", "flux")},
+}
+RUNS |= RUNS_SINCE_0_2
+PROMPTS = {"masked-text": "a 3", "style": "a 3"} | dict.fromkeys(
+    ("lora", "merged", "sdxl", "sd3", "flux"), "a cat"
+)
+SOURCES = {
+    "enlarger": "references/0.png",
+    "multi-view": "objects/o0/005.png",
+    "chain": "objects/o0/005.png",
+    "maps": "sheet.png",
+    "video-enlarger": "clips/0.mp4",
+}
 EXPORTS = {
     "exports/model": ["runs/diffusion", "--to", "safetensors", "--dtype", "float16"],
     "exports/style": ["runs/style", "--to", "safetensors"],
@@ -92,7 +130,9 @@ def train(name, out, *overrides, status=0):
 
 
 def pictures(source, **choice):
-    return posthoc.load(source, **choice).sample(SEEDS, prompt=PROMPTS.get(Path(source).name))
+    name = Path(source).name
+    given = {"image": SOURCES[name]} if name in SOURCES else {}
+    return posthoc.load(source, **choice).sample(SEEDS, prompt=PROMPTS.get(name), **given)
 
 
 def trained_weights(run):
@@ -301,6 +341,82 @@ def use_own_task():
     }
 
 
+def stream_packed_clips():
+    from posthoc.data.config import DataConfig
+    from posthoc.data.sources import open_data
+    from posthoc.data.stream import Stream
+
+    data = open_data(DataConfig(path="packed-clips/0008x0008", frames=4))
+    return next(iter(Stream(data, seed=0).batches(start=0, batch=4)))["image"]
+
+
+def searched_sampler():
+    """The winner of a sweep that searched the sampler too, and a cheaper point of its curve."""
+    run = posthoc.Run.open("searched")
+    assert run.is_swept and run.summary()
+    return [run.model().sample(SEEDS), run.model(calls=3).sample(SEEDS)]
+
+
+def distance_from_ten(weights):
+    return (weights["0.weight"] - 10).square().flatten()
+
+
+def sweep_checkpoints_again():
+    """The stored winner opens, and a second sweep into its folder is at least as good."""
+    (best,) = Path("checkpoint-sweep").glob("best*")
+    stored = torch.load(best)
+    score = json.loads(Path("checkpoint-sweep/sweep.json").read_text())["winner"]["score"]
+    record = posthoc.sweep_checkpoints(
+        "checkpoints", "checkpoint-sweep", score=distance_from_ten, maximize=False
+    )
+    assert record["winner"]["score"] < score + 1
+    return {"stored": stored, "keys": [dict.fromkeys(part, True) for part in (record, record["winner"])]}
+
+
+def feedback_round():
+    """Again, so that it opens the record of the finished round."""
+    command("feedback", "runs/style", *LOOP, "--prompts", "prompts.txt", "--out", "round", "--keep", 2)
+    return posthoc.load("round/run", std="plain").sample(SEEDS, prompt="a 3")
+
+
+def follow_the_manual():
+    """Names of docs/python.md and docs/reconstruction.md, on stored files."""
+    from posthoc.ema.collection import SnapshotSet
+    from posthoc.ema.compaction import compact
+    from posthoc.ema.writing import write_average
+
+    write_average(SnapshotSet.open("checkpoints"), {2: 0.25, 4: 0.75}, "mixed.pt")
+    quick = posthoc.load("runs/diffusion", std="plain").with_settings(solver="euler", steps=4)
+    scores = posthoc.evaluate(quick, ref="digits", images=16, features="pixels", show=False)
+    models = {"quick": quick, "solver": "exports/solver"}
+    table = posthoc.compare(models, ref="digits", images=16, features="pixels", show=False)
+    return {
+        "mixed": torch.load("mixed.pt"),
+        "kept": len(compact("averager/snapshots", 4, out="kept").kept),
+        "calls": quick.calls,
+        "scores": [scores["mmd"], scores["margins"]["mmd"], scores["agreement"]],
+        "rows": [
+            {key: row[key] for key in ("model", "calls", "score", "gap", "tie")} for row in table["rows"]
+        ],
+    }
+
+
+def open_a_chain_of_clips():
+    return posthoc.load("exports/clip-chain").sample(SEEDS, frames=6)
+
+
+MODELS_SINCE_0_2 = ["exports/solver", "exports/chain", "exports/student", "exports/few-step"]
+PROGRAMS_SINCE_0_2 = {
+    **{f"run {name}": (open_run, name) for name in RUNS_SINCE_0_2},
+    **{f"model {folder}": (pictures, folder) for folder in MODELS_SINCE_0_2},
+    **{
+        program.__name__: (program,)
+        for program in (
+            *(stream_packed_clips, searched_sampler, sweep_checkpoints_again, feedback_round),
+            *(follow_the_manual, open_a_chain_of_clips),
+        )
+    },
+}
 PROGRAMS = {
     **{f"run {name}": (open_run, name) for name in RUNS},
     **{f"model {folder}": (pictures, folder) for folder in (*EXPORTS, "swept/best")},
@@ -316,7 +432,13 @@ PROGRAMS = {
             *(train_with_transformers, use_own_task),
         )
     },
-}
+} | PROGRAMS_SINCE_0_2
+
+
+def known_to(release, names):
+    """Those of `RUNS` or `PROGRAMS` that this release can run."""
+    later = RUNS_SINCE_0_2 | PROGRAMS_SINCE_0_2 if release == "0.1.0" else {}
+    return [name for name in names if name not in later]
 
 
 def run(name):

@@ -8,7 +8,10 @@ from release import interface
 
 from posthoc.config.run import RunConfig
 
-RELEASED = yaml.safe_load(interface.RECORD.read_text())
+
+@pytest.fixture(params=interface.RECORDS, ids=lambda path: path.stem)
+def released(request):
+    return yaml.safe_load(request.param.read_text())
 
 
 def lost(released, today):
@@ -17,17 +20,17 @@ def lost(released, today):
     ]
 
 
-def test_commands_and_flags():
+def test_commands_and_flags(released):
     today = interface.commands()
-    assert RELEASED["commands"].keys() <= today.keys()
+    assert released["commands"].keys() <= today.keys()
     # Its choices became any metric's name. It sets `sweep.metric`, whose values the next test tries.
     assert "--metric=" in today["posthoc sweep"]
     today["posthoc sweep"] += ["--metric=frechet", "--metric=kid", "--metric=loss"]
-    assert lost(RELEASED["commands"], today) == []
+    assert lost(released["commands"], today) == []
 
 
-def test_tasks_and_config_keys():
-    for task, word in lost(RELEASED["keys"], interface.config_keys()):
+def test_tasks_and_config_keys(released):
+    for task, word in lost(released["keys"], interface.config_keys()):
         # A key whose values are no longer a fixed list must still take the released ones.
         key, _, value = word.partition("=")
         assert value and task == "any task", f"{task} has lost {word}"
@@ -37,8 +40,8 @@ def test_tasks_and_config_keys():
         assert getattr(getattr(RunConfig.parse(values), section), name) == value
 
 
-def test_recipes(cli):
-    assert set(RELEASED["recipes"]) <= set(cli("train", "--help").ok().out.split()) & set(interface.recipes())
+def test_recipes(released, cli):
+    assert set(released["recipes"]) <= set(cli("train", "--help").ok().out.split()) & set(interface.recipes())
 
 
 def takes_every_call(old, new):
@@ -80,7 +83,7 @@ def test_the_rule_for_arguments(new, fits):
     assert takes_every_call(["a", "b=", "*", "c=", "**rest"], new.split()) == fits
 
 
-def test_python_names_and_their_arguments():
-    today = {name: interface.arguments(name) for name in RELEASED["python"]}
-    called = {name: old for name, old in RELEASED["python"].items() if old is not None}
+def test_python_names_and_their_arguments(released):
+    today = {name: interface.arguments(name) for name in released["python"]}
+    called = {name: old for name, old in released["python"].items() if old is not None}
     assert {name: today[name] for name, old in called.items() if not takes_every_call(old, today[name])} == {}

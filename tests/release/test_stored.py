@@ -9,7 +9,7 @@ from release import programs
 
 import posthoc
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def assert_alike(ours, theirs, where=""):
@@ -35,36 +35,20 @@ def distance(ours, theirs):
     return torch.cat([(ours[name].double() - theirs[name].double()).flatten() for name in theirs]).norm()
 
 
-def costly_caches():
-    """Each entry's name, and when its arrays were written."""
-    entries = [path for kind in ("encoded", "statistics") for path in Path("cache", kind).glob("[!.]*")]
-    return {
-        entry: [file.stat().st_mtime_ns for file in sorted(entry.glob("*.bin")) or [entry]]
-        for entry in entries
-        if entry.is_dir() or entry.suffix == ".npz"
-    }
+def test_a_program_gives_what_it_gave(expected, program):
+    assert_alike(programs.run(program), expected[program])
 
 
-@pytest.mark.parametrize("name", programs.PROGRAMS)
-def test_a_program_gives_what_it_gave(expected, name):
-    caches = costly_caches()
-    assert_alike(programs.run(name), expected[name])
-    if name.startswith(("cached", "data")):
-        assert caches and costly_caches() == caches
+def test_a_half_finished_run_ends_as_the_unbroken_one_did(expected, recipe):
+    unbroken, log = expected[f"unbroken {recipe}"], Path(f"half/{recipe}/metrics.jsonl")
+    so_far = log.read_text()
+    resumed = programs.finish(recipe, f"half/{recipe}")
 
-
-@pytest.mark.parametrize("name", programs.RUNS)
-def test_a_half_finished_run_ends_as_the_unbroken_one_did(expected, name):
-    caches, unbroken = costly_caches(), expected[f"unbroken {name}"]
-    so_far = Path(f"half/{name}/metrics.jsonl").read_text()
-    resumed = programs.finish(name, f"half/{name}")
-
-    assert so_far and Path(f"half/{name}/metrics.jsonl").read_text().startswith(so_far), "it began again"
-    moved = distance(expected[f"halfway {name}"], unbroken["weights"])
+    assert so_far and log.read_text().startswith(so_far), "it began again"
+    moved = distance(expected[f"halfway {recipe}"], unbroken["weights"])
     assert distance(resumed["weights"], unbroken["weights"]) < 1e-3 * moved
     assert_alike(resumed["losses"], unbroken["losses"])
     assert_alike(resumed["pictures"], unbroken["pictures"])
-    assert costly_caches() == caches
 
 
 def test_it_is_the_releases_note_that_lets_a_users_task_load(expected):

@@ -1,7 +1,7 @@
 """Run by a release's own source: stores one of everything, then records what each program gives.
 
 Arguments: the folder for a copy of the files, and the file for the results. It writes in the working
-folder. `pipelines` and `token_runs` are the release's own test helpers.
+folder. `pipelines`, `token_runs`, `voxels` and their kin are the release's own test helpers.
 """
 
 import itertools
@@ -22,6 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import posthoc
 
 OPTIMIZER_STEPS_BEFORE_THE_STOP = 5
+RELEASE = posthoc.__version__
 PICTURES_CONFIG = """
 task: {target: 'users_task.py:Pictures', params: {gain: 3.0}}
 networks: {painter: {target: 'users_task.py:Painter', params: {width: 5}}}
@@ -67,6 +68,20 @@ def write_inputs():
     Path("code/pan.yaml").write_text(PAN_CONFIG)
 
 
+def write_inputs_since_0_2():
+    import datafiles
+    import voxels
+
+    for kind in ("sdxl", "sd3", "flux"):
+        pipelines.PIPELINES[kind]().save_pretrained(f"{kind}-pipeline")
+    datafiles.write(Path("objects"), voxels.files(12))
+    posthoc.media.save_image(torch.randint(256, (4, 16, 24), dtype=torch.uint8), "sheet.png")
+    Path("prompts.txt").write_text("a 1\na 2\n")
+    Path("checkpoints").mkdir()
+    for step in range(1, 7):
+        torch.save({"0.weight": 7.0 + step + torch.randn(3, 4) / 4}, f"checkpoints/step-{step}.pt")
+
+
 def train_halfway(name, out):
     steps = itertools.count(1)
 
@@ -81,7 +96,7 @@ def train_halfway(name, out):
 def write_runs():
     """Gives the unbroken runs' results, and how far each run's weights move after its stop."""
     results = {}
-    for name in programs.RUNS:
+    for name in programs.known_to(RELEASE, programs.RUNS):
         results[f"unbroken {name}"] = programs.finish(name, f"runs/{name}")
         train_halfway(name, f"half/{name}")
         results[f"halfway {name}"] = programs.trained_weights(f"half/{name}")
@@ -114,14 +129,40 @@ def write_the_rest():
     programs.train_with_transformers(steps=8)
 
 
+def write_the_rest_since_0_2():
+    import edm_pickles
+
+    plain = posthoc.load("runs/diffusion", std=0.1)
+    plain.with_settings(solver="dpm++", steps=3, guidance=1.5).save("exports/solver")
+    views = posthoc.load("runs/multi-view", then="runs/maps")
+    views.save("exports/chain")
+    posthoc.load("runs/long-video", then="runs/video-enlarger").save("exports/clip-chain")
+    command("export", "runs/student", "--to", "safetensors", "--out", "exports/student")
+    grid = {"S": 2, "sigma_min": 0.002, "sigma_max": 80, "rho": 7}
+    pickled = edm_pickles.write_edm(Path("student.pkl"), edm_pickles.random_unet("ddpm++"), loss=grid)
+    posthoc.load(pickled).save("exports/few-step")
+    command("data", "pack", "clips", "--resolution", 8, "--out", "packed-clips")
+
+    shutil.copytree("runs/diffusion", "searched")
+    command("sweep", "searched", *programs.SWEEP, "--calls", 6)
+    posthoc.sweep_checkpoints(
+        "checkpoints", "checkpoint-sweep", score=programs.distance_from_ten, maximize=False
+    )
+    programs.feedback_round()
+
+
 if __name__ == "__main__":
     source, stored, expected = map(Path, sys.argv[1:])
     assert Path(posthoc.__file__).is_relative_to(source), f"{posthoc.__file__} is not the release's"
     write_inputs()
+    if RELEASE != "0.1.0":
+        write_inputs_since_0_2()
     results = write_runs()
     write_the_rest()
+    if RELEASE != "0.1.0":
+        write_the_rest_since_0_2()
     shutil.copytree(".", stored)
-    for name in programs.PROGRAMS:
+    for name in programs.known_to(RELEASE, programs.PROGRAMS):
         programs.restore(stored, Path.cwd())
         sys.modules["users_task"].CALLED.clear()
         results[name] = programs.run(name)
