@@ -73,3 +73,27 @@ class Noise:
     def integers(self, name: int | str, below: int, *shape: int) -> Tensor:
         """int64 from 0 to `below` - 1."""
         return (self.uniform(name, *shape) * below).long().clamp_(max=below - 1)
+
+
+def numpy_normal(function: str, salt: str, name: str, shape: Sequence[int]) -> str:
+    """The source of a `function` of a seed that gives `Noise.of([seed], salt).normal(name, *shape)`.
+
+    It is for programs without posthoc, and needs `np` and `statistics.NormalDist`.
+    """
+    count = math.prod(shape)
+    (_, first), (_, second), _ = _ROUNDS
+    return f'''def mix(state):
+    """SplitMix64."""
+    state = (state ^ (state >> np.uint64(30))) * np.uint64({first % 2**64:#x})
+    state = (state ^ (state >> np.uint64(27))) * np.uint64({second % 2**64:#x})
+    return state ^ (state >> np.uint64(31))
+
+
+def {function}(seed):
+    """The noise that posthoc draws for this seed. Any other standard normal noise serves too."""
+    golden = np.uint64({_GOLDEN % 2**64:#x})
+    key = mix(np.array([seed], np.uint64) * golden + np.uint64({derive_seed(salt):#x}))
+    counters = np.arange({(count + 1) // 2}, dtype=np.uint64) * golden + np.uint64({derive_seed(name):#x})
+    words = mix(key + counters).view(np.uint32)[:{count}]
+    shares = (words % 2**23 + 0.5) / 2**23
+    return np.array([NormalDist().inv_cdf(share) for share in shares], np.float32).reshape({tuple(shape)})'''

@@ -11,9 +11,17 @@ from posthoc.cli.terminal import say
 
 @click.command("export")
 @click.argument("name", metavar="MODEL")
-@click.option("--to", "form", type=click.Choice(["diffusers", "lora", "kohya", "safetensors"]), required=True)
 @click.option(
-    "--out", type=click.Path(path_type=Path), required=True, help="A folder, or one file NAME.safetensors."
+    "--to",
+    "form",
+    type=click.Choice(["torch", "onnx", "diffusers", "lora", "kohya", "safetensors"]),
+    required=True,
+)
+@click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    required=True,
+    help="A folder, or one file: NAME.pt2, NAME.onnx or NAME.safetensors.",
 )
 @click.option(
     "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32", show_default=True
@@ -23,6 +31,8 @@ def command(name: str, form: str, out: Path, dtype: str, **choice: Any) -> None:
     """Write a model for use elsewhere, with a model card.
 
     \b
+    torch        a denoising model, student or GAN as one program with its sampler, for torch.export
+    onnx         the same for ONNX Runtime
     diffusers    a fine-tune as a pipeline folder, any LoRA merged
     lora         a fine-tune's adapter, for diffusers and peft
     kohya        the same adapter as one file in kohya's naming, for ComfyUI

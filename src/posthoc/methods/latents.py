@@ -55,7 +55,9 @@ def encode_pictures(vae: Vae, images: Tensor) -> Tensor:
 
 def decode_latents(vae: Vae, latents: Tensor, grey: bool = False) -> Tensor:
     """uint8 images from unscaled latents."""
-    parts = latents.to(vae.model.dtype).split(_DECODED_AT_ONCE)
+    latents = latents.to(vae.model.dtype)
+    # Splitting would tie an exported program to one batch size.
+    parts = [latents] if torch.compiler.is_exporting() else latents.split(_DECODED_AT_ONCE)
     # Stable Diffusion's VAE overflows in float16, and it runs only once a picture.
     with autocast(latents.device, "fp32"):
         images = torch.cat([vae.model.decode(part).sample.float() for part in parts])

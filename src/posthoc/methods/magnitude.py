@@ -121,7 +121,9 @@ class MPLayer(nn.Module):
 
     def weight_for(self, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
         """The effective weight in the type and layout of the activations."""
-        fixed = {} if torch.compiler.is_compiling() or self.fixed is None else self.fixed
+        # A compiled network outlives `fixed_weights`, while an exported one should hold the fixed weights.
+        is_compiled = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+        fixed = {} if is_compiled or self.fixed is None else self.fixed
         if x.dtype not in fixed:
             weight = self.effective_weight(gain)
             layout = torch.channels_last if weight.ndim == 4 else torch.preserve_format

@@ -11,7 +11,8 @@ class NotFinite(PosthocError):
 
 
 def check_finite(output: Tensor) -> None:
-    if not output.isfinite().all():
+    # An exported program cannot branch on its values.
+    if not torch.compiler.is_exporting() and not output.isfinite().all():
         raise NotFinite(
             "the model's output holds NaN or infinity. If it ran in 16 bits, try the precision fp32; "
             "otherwise its weights have diverged."

@@ -10,8 +10,11 @@ import yaml
 
 import posthoc
 from posthoc.errors import printable
+from posthoc.models.local_paths import without_paths
 from posthoc.storage.hashing import digest
 from posthoc.tasks.model import Model
+
+_MOST_NAMES = 1000
 
 
 def _seal(text: str) -> str:
@@ -59,26 +62,29 @@ def _scores(origin: Mapping[str, Any]) -> str:
 
 
 def model_card(
-    model: Model, title: str, usage: str, header: Mapping[str, Any], rows: Mapping[str, Any]
+    model: Model, title: str, usage: str, header: Mapping[str, Any], rows: Mapping[str, Any], remark: str = ""
 ) -> str:
     """`usage` is Python that loads the export, `header` adds to the Hub's metadata, `rows` to the table."""
     spec = model.task.spec
     metadata = {**header, "tags": ["posthoc", *header.get("tags", [])]}
     trained = {
-        "Task": model.blueprint["task"],
+        "Task": without_paths(model.blueprint["task"]),
         **rows,
         "Data": f"{spec.height}x{spec.width} {spec.kind}",
         "Classes": len(spec.classes) or None,
+        "Class names, from 0": spec.classes if 0 < len(spec.classes) <= _MOST_NAMES else None,
     }
     guide = (
         {f"Guide: {key}": value for key, value in _weights(model.guide.origin).items()} if model.guide else {}
     )
-    sampler = {f"Sampler: {key}": value for key, value in model.settings.model_dump(mode="json").items()}
+    settings = without_paths(model.settings.model_dump(mode="json"))
+    sampler = {f"Sampler: {key}": value for key, value in settings.items()}
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",
         f"# {_literal(title)}",
         f"Exported with posthoc {posthoc.__version__}.",
         f"## Use\n\n```python\n{usage.strip()}\n```",
+        *([remark] if remark else []),
         f"## Settings\n\n{_table(trained | _weights(model.origin) | guide | sampler)}",
         f"## Scores\n\n{_scores(model.origin)}",
     ]

@@ -9,9 +9,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from posthoc import progress
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines import diffusers
 from posthoc.models.card import is_untouched_card, model_card
+from posthoc.models.local_paths import remove_paths, without_paths
+from posthoc.models.program import ONNX, TORCH, Runtime, needs_second_file, program_usage, write_program
 from posthoc.storage.atomic import write_text
 from posthoc.storage.replacing import check_apart, replacing, replacing_together
 from posthoc.tasks.capabilities import Scalable
@@ -20,6 +23,12 @@ from posthoc.weights.safetensors_file import open_safetensors
 from posthoc.weights.tensors import read_tensors
 
 _CARD = "README.md"
+_NO_CHAINS = "only a folder from --to safetensors holds a chain. Export each stage alone."
+_SEEDS = (
+    "The program holds the sampler, the guide and the decoder, and takes a batch of any size. `noise_of` "
+    "gives the noise of `posthoc sample --seeds`. A sweep's report shows and scores seeds 0, 1, 2 and so on, "
+    "with the classes in turn. Its pictures differ by rounding if the model was swept in 16 bits."
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ def _own_usage(model: Model, out: Path) -> str:
 
 def _write_model(model: Model, folder: Path, dtype: torch.dtype) -> None:
     model.save(folder)
+    for config in list(folder.rglob("config.json")):
+        remove_paths(config)
     if dtype != torch.float32:
         for file in list(folder.rglob("model.safetensors")):
             diffusers.write_weights(file, read_tensors(file), dtype)
@@ -63,6 +74,7 @@ FORMS = {
     "lora": Form(diffusers.lora_usage, diffusers.write_lora_folder, diffusers.lora_file),
     "safetensors": Form(_own_usage, _write_model, lambda model: model.task.plain_state()),
 }
+PROGRAMS = {"torch": TORCH, "onnx": ONNX}
 
 
 def _is_export(path: Path) -> bool:
@@ -81,10 +93,12 @@ def export(
 
     An earlier export there is replaced, unless it is the model's `source` or its base.
     """
+    if form in PROGRAMS:
+        return _export_program(model, PROGRAMS[form], out, dtype, source)
     chosen, task, place = FORMS[form], model.task, out.resolve()
     keeps_settings = chosen.write_folder is _write_model and not _is_file(out)
     if model.then and not keeps_settings:
-        raise PosthocError("only a folder from --to safetensors holds a chain. Export each stage alone.")
+        raise PosthocError(_NO_CHAINS)
     usage = chosen.usage(model, place)
     if model.guide and not task.takes_guide:
         raise PosthocError("this kind of model cannot be guided by another.")
@@ -111,7 +125,35 @@ def export(
             )
         with replacing_together([out, out.with_suffix(".md")], _is_export) as (file, card_file):
             diffusers.write_weights(
-                file, chosen.tensors(model), dtype, posthoc=json.dumps(diffusers.record(model))
+                file, chosen.tensors(model), dtype, posthoc=json.dumps(without_paths(diffusers.record(model)))
             )
             write_text(card_file, card)
         return out.with_suffix(".md")
+
+
+def _export_program(
+    model: Model, runtime: Runtime, out: Path, dtype: torch.dtype, source: str | None
+) -> Path:
+    if model.then:
+        raise PosthocError(_NO_CHAINS)
+    usage = program_usage(runtime, model, out)
+    if out.suffix != runtime.suffix:
+        raise PosthocError(
+            f"this export is one file, and {out} is not named so. Give --out NAME{runtime.suffix}."
+        )
+    if dtype != torch.float32:
+        raise PosthocError("a program computes in float32. Leave out --dtype.")
+    model.check_weights()
+    card = out.with_name(f"{out.name}.md")
+    weights = [out.with_name(f"{out.name}.data")] if runtime is ONNX and needs_second_file(model) else []
+
+    def is_ours(path: Path) -> bool:
+        return is_untouched_card(path) if path == card else runtime.is_ours(out)
+
+    inputs = [source] if source and Path(source).is_file() else []
+    with replacing_together([out, card, *weights], is_ours, inputs=inputs) as (file, card_file, *_):
+        apart = write_program(runtime, model, file, usage)
+        rows = {"Network calls a picture": model.calls, "Precision": "float32"}
+        write_text(card_file, model_card(model, out.stem, usage, {}, rows, _SEEDS))
+    progress.message(f"Checked in a Python without posthoc: no pixel differs by more than {apart} of 255.")
+    return card

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from posthoc.config.blueprint import Blueprint
 from posthoc.families.importing import Format, Source
+from posthoc.models.local_paths import with_paths
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.model import Model
 from posthoc.tasks.model_folder import MODEL_FORMAT, MODEL_VERSION, is_model_folder, weights_file
@@ -21,6 +22,7 @@ def open_folder(source: Source) -> Model:
     folder = source.path
     stored = read_json(folder / "config.json")
     check_format(stored, MODEL_FORMAT, MODEL_VERSION, folder / "config.json")
+    stored = with_paths(stored, folder)
     model = source.build({key: stored[key] for key in Blueprint.model_fields if key in stored})
     for name in model.task.sampled_names:
         if own := model.task.own_state(name):

@@ -232,6 +232,9 @@ class Distill(Task, HasTeacher, SizedBySettings):
         start, edit = self.student.start(self.noise(seeds), condition, vae)
         return pasted(self.student.decode(self._generate(start, condition, edit), vae), condition)
 
+    def first_noise(self) -> tuple[str, tuple[int, ...]]:
+        return self.student.first_noise()
+
     def from_noise(self, start: Tensor, condition: Batch, settings: StudentSettings) -> Tensor:
         return self.student.decode(self._generate(start, condition), settings.vae or self._vae)
 

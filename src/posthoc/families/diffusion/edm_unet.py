@@ -225,7 +225,7 @@ class EdmUNet(nn.Module):
     def embed(self, noise_level: Tensor, label: Tensor | None) -> Tensor:
         features = self.map_noise(noise_level)
         if self.map_label and label is None:
-            label = features.new_zeros(len(features), self.map_label.in_features)
+            label = features.new_zeros(features.shape[0], self.map_label.in_features)
         if self.map_label and label is not None and self.family.song:
             features = features + self.map_label(label * math.sqrt(label.shape[1]))
         embedding = self.map_layer1(F.silu(self.map_layer0(features)))

@@ -222,6 +222,9 @@ class Diffusion(Task, SizedBySettings):
         start, edit = self.start(noise, condition, settings.vae)
         return self._denoised(start, condition, settings, noise, edit)
 
+    def first_noise(self) -> tuple[str, tuple[int, ...]]:
+        return "start", self.shape
+
     def from_noise(self, start: Tensor, condition: Batch, settings: DiffusionSettings) -> Tensor:
         """uint8 pictures from unit noise, by tensor operations alone, so that they can be exported."""
         return self.decode(self._denoised(start, condition, settings), settings.vae)

@@ -71,7 +71,7 @@ class SheetNetwork(nn.Module):
 
     def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
         """Sheets (N, C, 2h, 3h), whose last channels are the source's, to sheets without those."""
-        count, views = len(x), len(VIEWS)
+        count, views = x.shape[0], len(VIEWS)
         tiles = torch.cat([to_tiles(x), self.rays.expand(count, -1, -1, -1, -1)], dim=2)
         labels = self.one_hot.repeat(count, 1)
         if label is not None:

@@ -109,6 +109,12 @@ class Gan(Task):
     def sample(self, seeds: Sequence[int], condition: Batch, settings: Section) -> Tensor:
         return to_pixels(self.main(*self._inputs(condition, self.noise(seeds))))
 
+    def first_noise(self) -> tuple[str, tuple[int, ...]]:
+        return "latent", (self.model.latent_dim,)
+
+    def from_noise(self, start: Tensor, condition: Batch, settings: Section) -> Tensor:
+        return to_pixels(self.main(start, label_vectors(self.spec, condition, start.shape[0], start.device)))
+
 
 class ClipGan(Gan, LeadsClips):
     """A GAN whose clips go on for as long as they are asked to, one segment after another."""
