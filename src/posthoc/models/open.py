@@ -9,7 +9,9 @@ import torch
 
 from posthoc import distributed
 from posthoc.config.files import Overrides
-from posthoc.errors import PosthocError
+from posthoc.ema.point import Point
+from posthoc.ema.profiles import PLAIN
+from posthoc.errors import PosthocError, warn
 from posthoc.families.diffusion.edm2_import import EDM2_PICKLE
 from posthoc.families.importing import Companions, Format, Source
 from posthoc.families.long_video.generator_import import LONG_VIDEO_PICKLE
@@ -110,6 +112,32 @@ def _within(source: Source, calls: int, device: torch.device) -> Model:
     return curve.model(row, run, open_base)
 
 
+def _with_other_weights(
+    source: Source, std: float | str | None, at: int | str | None, device: torch.device
+) -> Model:
+    """The run's winner with another length or stopping point. Before a sweep, with the run's own sampler."""
+    run = StoredRun(source, (), device)
+    point = run.point(std, at)
+    if not _is_swept(source):
+        return run.model(point)
+    winner = _open_best(source)
+    origin = winner.origin
+    if std is None:
+        point = replace(point, length=origin.get("std") or point.length)
+    # "plain" means the weights as training left them, whichever stopping point won.
+    if point.length != PLAIN:
+        time = origin.get("samples", point.at) if at is None else point.at
+        point = Point(point.length, time, tuple(origin.get("groups", {}).items()))
+    model = replace(
+        run.model(point), settings=winner.settings, guide=winner.guide, precision=winner.precision
+    )
+    guide_time = winner.guide.origin.get("samples", 0) if winner.guide else 0
+    if point.at <= guide_time < origin.get("samples", 0):
+        warn("the winner's guide was trained at least as long as these weights, so they are not guided.")
+        return replace(model, guide=None).with_settings(guidance=1)
+    return model
+
+
 def load(
     model: Name,
     *,
@@ -127,8 +155,8 @@ def load(
     """Open a model folder, a run, an EDM2 pickle or a diffusers pipeline, locally or from the Hub.
 
     A run gives its `best/`, or before a sweep its latest average. `calls` gives the sweep's best setting
-    that costs at most so many network calls. `std` (a length, or "plain") and `at` (samples) reconstruct
-    any other point of it. `guide` is another model to guide by; `guide_std` and `guide_at` pick a point of
+    that costs at most so many network calls. `std` (a length, or "plain") and `at` (samples) change the
+    weights alone. `guide` is another model to guide by; `guide_std` and `guide_at` pick a point of
     that run or, without `guide`, of this one (autoguidance). `base` is the model that a style adapter goes
     on; any but the one it was trained on needs `force_base`. `then` is a model, such as an enlarger,
     that this one's samples go through, or several in turn.
@@ -141,8 +169,7 @@ def load(
     elif calls is not None:
         raise PosthocError("calls picks one of the sweep's settings, weights and all. Leave out std and at.")
     elif is_run(source.path):
-        run = StoredRun(source, (), place)
-        opened = run.model(run.point(std, at))
+        opened = _with_other_weights(source, std, at, place)
     else:
         raise PosthocError(
             f"{model} is a single model, or another trainer's folder. Only a run has other lengths and times "
@@ -154,4 +181,7 @@ def load(
         opened = opened.followed_by(load(stage, device=device))
     if guide is None and guide_std is None and guide_at is None:
         return opened
-    return replace(opened, guide=load(guide or model, std=guide_std, at=guide_at, device=device))
+    if guide_std is None and guide_at is None:
+        return replace(opened, guide=load(guide or model, device=device))
+    guiding_run = StoredRun(source_of(guide) if guide else source, (), place)
+    return replace(opened, guide=guiding_run.model(guiding_run.point(guide_std, guide_at)))
