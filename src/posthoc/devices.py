@@ -34,6 +34,18 @@ def batch_to_device(batch: Mapping[str, Any], device: torch.device | str) -> dic
     }
 
 
+def quickest_precision(device: torch.device) -> Precision:
+    """16 bits where the device has instructions for them. Elsewhere they are slower than float32."""
+    if device.type == "cuda":
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    if device.type != "cpu":
+        return "fp32"
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+    return "bf16" if capabilities.get("amx_bf16") or capabilities.get("avx512_bf16") else "fp32"
+
+
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """Compute in `precision`. "fp32" also switches off an autocast around it."""
     if precision == "fp32":

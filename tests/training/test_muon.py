@@ -25,7 +25,7 @@ def network():
 def test_singular_vectors_stay_and_singular_values_come_near_1(shape):
     matrix = torch.randn(shape, dtype=torch.float64)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = left.T @ orthogonalise(matrix) @ right.T
+    values = left.T @ orthogonalise(matrix[None])[0] @ right.T
     torch.testing.assert_close(values, values.diag().diag())
     assert 0.65 < values.diag().min() < values.diag().max() < 1.25
 

@@ -1,6 +1,7 @@
 """Muon (Jordan et al. 2024) for matrices and kernels, and AdamW for the other parameters."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,22 +14,24 @@ from posthoc.devices import local_part, sharded_like, whole
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _NEWTON_SCHULZ_STEPS = 5
 _SMALLEST_NORM = 1e-7
+_NUMBERS_AT_ONCE = 2**22
 # The root mean square of AdamW's updates, so that one rate serves both (Liu et al. 2025, equation 4).
 _ADAM_RMS = 0.2
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """About U V^T of the matrix's singular value decomposition, by a Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
-    x = matrix / matrix.norm().clamp(min=_SMALLEST_NORM)
-    x = x.bfloat16() if x.is_cuda else x
+def orthogonalise(stack: Tensor) -> Tensor:
+    """About U V^T of each matrix's singular value decomposition, by a Newton-Schulz iteration."""
+    if stack.shape[1] > stack.shape[2]:
+        return orthogonalise(stack.mT).mT
+    x = stack / torch.linalg.matrix_norm(stack, keepdim=True).clamp(min=_SMALLEST_NORM)
+    if x.is_cuda:
+        x = x.bfloat16()
     a, b, c = _QUINTIC
     for _ in range(_NEWTON_SCHULZ_STEPS):
-        gram = x @ x.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.addmm(x, polynomial, x, beta=a)
-    return x.to(matrix.dtype)
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x.to(stack.dtype)
 
 
 def matrices(network: nn.Module) -> list[Tensor]:
@@ -67,31 +70,44 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            others = []
+            others: list[Tensor] = []
+            # Small matrices of one shape take their step together, in far fewer operations.
+            by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 if group["muon"] and parameter in self._matrices:
-                    self._muon_step(parameter, parameter.grad, group)
+                    by_shape[parameter.shape].append(parameter)
                 else:
                     others.append(parameter)
+            for shape, alike in by_shape.items():
+                count = max(1, _NUMBERS_AT_ONCE // shape.numel())
+                for start in range(0, len(alike), count):
+                    self._muon_step(alike[start : start + count], group)
             if others:
                 self._adamw_step(others, group)
 
-    def _muon_step(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self.state[parameter]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-        velocity = state["momentum_buffer"]
-        taken = 1 - self.found_inf
-        local_part(gradient).masked_fill_(self.found_inf.bool(), 0)
-        local_part(velocity).lerp_(local_part(gradient), taken * (1 - group["momentum"]))
-        # Nesterov's look ahead. Under FSDP2 each rank orthogonalises the whole matrix, and keeps its rows.
-        direction = whole(gradient.lerp(velocity, group["momentum"])).flatten(1)
-        update = orthogonalise(direction) * (_ADAM_RMS * math.sqrt(max(direction.shape)))
-        update = local_part(sharded_like(update.reshape(parameter.shape), parameter))
-        weight = local_part(parameter)
-        weight.sub_(update.add(weight, alpha=group["weight_decay"]) * (taken * group["lr"]))
+    def _muon_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        taken, is_skipped = 1 - self.found_inf, self.found_inf.bool()
+        blend = taken * (1 - group["momentum"])
+        directions = []
+        for parameter in parameters:
+            state, gradient = self.state[parameter], parameter.grad
+            if not state:
+                state["momentum_buffer"] = torch.zeros_like(parameter)
+            velocity = state["momentum_buffer"]
+            local_part(gradient).masked_fill_(is_skipped, 0)
+            local_part(velocity).lerp_(local_part(gradient), blend)
+            # Nesterov's look ahead. Under FSDP2 each rank orthogonalises whole matrices, and keeps its rows.
+            directions.append(whole(gradient.lerp(velocity, group["momentum"])).flatten(1))
+        rate = taken * group["lr"]
+        scale = rate * (_ADAM_RMS * math.sqrt(max(directions[0].shape)))
+        updates = orthogonalise(torch.stack(directions)) * scale
+        for parameter, update in zip(parameters, updates, strict=True):
+            weight = local_part(parameter)
+            if group["weight_decay"]:
+                weight.mul_(1 - rate * group["weight_decay"])
+            weight.sub_(local_part(sharded_like(update.reshape(parameter.shape), parameter)))
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]

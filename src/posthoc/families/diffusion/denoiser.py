@@ -16,7 +16,7 @@ class DenoiserConfig(Section):
     logvar_channels: Width = 128
 
 
-def _joined(x: Tensor, source: Tensor | None) -> Tensor:
+def joined(x: Tensor, source: Tensor | None) -> Tensor:
     """The picture that x is to be made from enters as further channels (Saharia et al. 2021)."""
     return x if source is None else torch.cat([x, source], dim=1)
 
@@ -44,18 +44,25 @@ class Denoiser(nn.Module):
         with_logvar: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
         """x (N, C, H, W) and sigma (N,). `with_logvar` adds the learned log variance of the loss, (N,)."""
-        c_noise = sigma.log().flatten() / 4
         sigma = sigma.reshape(-1, 1, 1, 1)
+        denoised = self.denoise(x, sigma, label, source)
+        if not with_logvar:
+            return denoised
+        with torch.autocast(x.device.type, enabled=False):
+            return denoised, self.logvar_linear(self.logvar_fourier(self.noise_level(sigma))).flatten()
+
+    @staticmethod
+    def noise_level(sigma: Tensor) -> Tensor:
+        return sigma.log().flatten() / 4
+
+    def denoise(self, x: Tensor, sigma: Tensor, label: Tensor | None, source: Tensor | None) -> Tensor:
+        """Here sigma is (N, 1, 1, 1)."""
         variance = sigma.square() + self.sigma_data**2
         c_in = variance.rsqrt()
         c_skip = self.sigma_data**2 / variance
         c_out = sigma * c_in * self.sigma_data
-        output = self.unet(_joined(c_in * x, source), c_noise, label).float()
-        denoised = torch.addcmul(c_skip * x, output, c_out)  # Eq. 7.
-        if not with_logvar:
-            return denoised
-        with torch.autocast(x.device.type, enabled=False):
-            return denoised, self.logvar_linear(self.logvar_fourier(c_noise)).flatten()
+        output = self.unet(joined(c_in * x, source), self.noise_level(sigma), label).float()
+        return torch.addcmul(c_skip * x, output, c_out)  # Eq. 7.
 
 
 class FlowDenoiser(nn.Module):
@@ -82,5 +89,5 @@ class FlowDenoiser(nn.Module):
         sigma = sigma.reshape(-1, 1, 1, 1)
         t = sigma / (1 + sigma)
         z = x / (1 + sigma)
-        output: Tensor = self.unet(_joined(z, source), t.flatten(), label).float()
+        output: Tensor = self.unet(joined(z, source), t.flatten(), label).float()
         return output if raw or self.prediction == "x" else z - t * output

@@ -9,7 +9,9 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
+from posthoc.families.diffusion.augmentation import AugmentConfig
 from posthoc.families.diffusion.denoiser import Denoiser, DenoiserConfig, FlowDenoiser
+from posthoc.families.diffusion.gaussian import Gaussian, GaussianDenoiser
 from posthoc.methods.corruption import CorruptionConfig
 from posthoc.schema import Extended
 from posthoc.schema.choice import Choice
@@ -23,20 +25,24 @@ class Objective(Choice, Extended):
     """The `loss:` section of a denoising task."""
 
     chosen_by: ClassVar[str] = "objective"
-    added: ClassVar[tuple[str, ...]] = ("source_dropout", "corruption")
+    added: ClassVar[tuple[str, ...]] = ("source_dropout", "corruption", "augment")
     label_dropout: float = Field(0.0, ge=0, lt=1)
     """The share of samples trained without their label, which classifier-free guidance needs."""
     source_dropout: float = Field(0.0, ge=0, lt=1)
     """Likewise for the source. One draw decides both, so that guidance can leave out both."""
     corruption: CorruptionConfig | None = None
     """Of the source in training, so that the model bears another model's output (Ho et al. 2021)."""
+    augment: AugmentConfig | None = None
+    """Changes to the pictures that the network is told of, and that samples therefore lack."""
 
     @classmethod
     def choices(cls) -> Mapping[str, type["Objective"]]:
         return OBJECTIVES
 
     @abstractmethod
-    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
+    def denoiser(
+        self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
+    ) -> nn.Module:
         """`network` as D(x, sigma, label, source), the estimate of clean data that samplers take."""
 
     @abstractmethod
@@ -63,12 +69,22 @@ class Objective(Choice, Extended):
 class EdmObjective(Objective):
     """Karras et al. 2022, with the learned uncertainty of Karras et al. 2024."""
 
+    added: ClassVar[tuple[str, ...]] = (*Objective.added, "preconditioning", "whitening")
     objective: Literal["edm"] = Field("edm", exclude=True)
     log_sigma_mean: float = -0.4
     log_sigma_std: PositiveFloat = 1.0
+    preconditioning: Literal["edm", "gaussian"] = "edm"
+    """`gaussian` measures the data's mean and spectrum, and leaves the network only the rest to learn."""
+    whitening: float = Field(0.0, ge=0, le=1)
+    """With `gaussian`: 0 weighs all frequencies' errors alike, and 1 each by its inverse variance."""
 
-    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
-        return Denoiser(network, config.sigma_data, config.logvar_channels)
+    def denoiser(
+        self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
+    ) -> nn.Module:
+        if self.preconditioning == "edm":
+            return Denoiser(network, config.sigma_data, config.logvar_channels)
+        gaussian = Gaussian(shape, config.sigma_data**2, from_source=source_channels == shape[0])
+        return GaussianDenoiser(network, gaussian, config.sigma_data, config.logvar_channels)
 
     def losses(
         self,
@@ -83,6 +99,9 @@ class EdmObjective(Objective):
         noisy = torch.addcmul(clean, noise.normal("noise", *clean.shape[1:]), sigma.view(-1, 1, 1, 1))
         denoised, logvar = denoiser(noisy, sigma, label, source, with_logvar=True)
         error = weighted_error(denoised, clean, sigma, denoiser.sigma_data)
+        if isinstance(denoiser, GaussianDenoiser):
+            whitened = denoiser.whitened_error(denoised - clean, sigma, source, self.whitening)
+            return uncertainty_loss(whitened, logvar), error
         return uncertainty_loss(error, logvar), error
 
     def gradient_scale(self, elements: int) -> float:
@@ -100,7 +119,9 @@ class FlowObjective(Objective):
     shift: float = Field(1.0, ge=0.01, le=100)
     """Moves each time t to shift t / (1 + (shift - 1) t), towards the noise that large images need."""
 
-    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
+    def denoiser(
+        self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
+    ) -> nn.Module:
         return FlowDenoiser(network, self.prediction)
 
     def losses(

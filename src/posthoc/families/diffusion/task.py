@@ -9,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from posthoc.data.sources import Data
-from posthoc.data.types import Batch
-from posthoc.devices import to_device
+from posthoc.data.types import Batch, Dataset
+from posthoc.devices import batch_to_device, to_device
 from posthoc.errors import PosthocError
 from posthoc.families.diffusion.architectures import Edm2Config, NetworkConfig
+from posthoc.families.diffusion.augmentation import TOLD, ToldNetwork, augmented
+from posthoc.families.diffusion.gaussian import GaussianDenoiser
 from posthoc.families.diffusion.objectives import EdmObjective, Objective
 from posthoc.families.diffusion.sampling import Conditioned, DiffusionSettings, Predictions
 from posthoc.families.diffusion.sources import as_channels, fold
@@ -30,6 +32,9 @@ from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
 from posthoc.training.phase import Phase, Step
+
+_FEWEST_MEASURED, _MOST_MEASURED, _MEASURED_NUMBERS = 32, 2048, 2**24
+"""The pictures whose spectrum is measured, and the numbers that they should hold at most."""
 
 
 class Diffusion(Task, SizedBySettings):
@@ -60,9 +65,16 @@ class Diffusion(Task, SizedBySettings):
         self.noise_shape, self.source_shape = self.shape, spec.source
         self.label_dim = spec.label_width
         network = setup.networks.get("denoiser")
+        if self.objective.augment and (network is not None or self.latents or self.source_shape):
+            raise PosthocError(
+                "loss.augment is for the built-in networks, on pixels and without a source. "
+                "Set it to null, and mirror with data.flip=true."
+            )
         if network is None:
             network = self.network()
-        self.networks["denoiser"] = self.objective.denoiser(network, self.model)
+        self.networks["denoiser"] = self.objective.denoiser(
+            network, self.model, self.shape, self.source_channels
+        )
         for key in ("source_dropout", "corruption"):
             if getattr(self.objective, key) and not self.source_shape:
                 raise PosthocError(f"loss.{key} is set, but the data has no source. Set data.source too.")
@@ -86,13 +98,28 @@ class Diffusion(Task, SizedBySettings):
         return as_channels(source, self.shape[1:])
 
     def network(self) -> nn.Module:
-        return self.model.network(self.shape, self.label_dim, self.source_channels)
+        if not self.objective.augment:
+            return self.model.network(self.shape, self.label_dim, self.source_channels)
+        width = self.label_dim + TOLD
+        return ToldNetwork(self.model.network(self.shape, width), width)
 
     def facts(self) -> dict[str, Any]:
         return self.latents.facts if self.latents else {}
 
     def prepare(self, data: Data) -> Data:
-        return self.latents.prepare(data) if self.latents else data
+        if self.latents:
+            data = self.latents.prepare(data)
+        if isinstance(self.main, GaussianDenoiser) and not self.main.gaussian.is_measured:
+            self.main.gaussian.measure(*self._examples(data.reference))
+        return data
+
+    def _examples(self, items: Dataset) -> tuple[Tensor, Tensor | None]:
+        """Pictures from all over the data, and their sources, as training sees them."""
+        count = min(len(items), _MOST_MEASURED, max(_FEWEST_MEASURED, _MEASURED_NUMBERS // prod(self.shape)))
+        indices = torch.linspace(0, len(items) - 1, count).round().long().tolist()
+        batch = batch_to_device(items.load(indices, Noise.of(indices, "examples")), self.device)
+        noise = Noise.of(indices, "examples", device=self.device)
+        return self.clean(batch, noise), self.source(batch, noise)
 
     def check_sampling(self, settings: DiffusionSettings) -> None:
         if self.latents:
@@ -129,7 +156,11 @@ class Diffusion(Task, SizedBySettings):
         noise, objective = step.noise, self.objective
         label = _dropped(self.label(batch, len(noise)), objective.label_dropout, noise)
         source = _dropped(self.source(batch, noise), objective.source_dropout, noise)
-        loss, error = objective.losses(self.main, self.clean(batch, noise), label, noise, source)
+        clean = self.clean(batch, noise)
+        if objective.augment:
+            clean, told = augmented(clean, noise, objective.augment)
+            label = told if label is None else torch.cat([label, told], dim=1)
+        loss, error = objective.losses(self.main, clean, label, noise, source)
         step.log("error", error)
         return loss
 

@@ -4,13 +4,14 @@ Constant factors are folded into the weights, which are small, instead of multip
 """
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 
+from posthoc.devices import autocast
 from posthoc.errors import PosthocError
 from posthoc.methods.attention import Attends
 from posthoc.methods.magnitude import (
@@ -23,7 +24,7 @@ from posthoc.methods.magnitude import (
     sum_weights,
 )
 from posthoc.methods.sizes import MAX_WIDTH, Depth, Width
-from posthoc.schema import Section
+from posthoc.schema import Extended, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -50,19 +51,23 @@ class UNetShape(Section):
             )
         return self
 
-    def levels(self, height: int, width: int) -> list[tuple[int, int, int]]:
+    def levels(self, height: int, width: int, fold: int = 1) -> list[tuple[int, int, int]]:
         """The height, width and channels of each level."""
         widths = [self.channels * multiplier for multiplier in self.multipliers]
-        stride = 2 ** (len(widths) - 1)
+        stride = fold * 2 ** (len(widths) - 1)
         if height % stride or width % stride:
             raise PosthocError(
                 f"a U-Net of {len(widths)} levels needs sides divisible by {stride}, and the data is "
                 f"{height}x{width}. Change data.resolution, or shorten model.multipliers."
             )
+        height, width = height // fold, width // fold
         return [(height >> level, width >> level, outputs) for level, outputs in enumerate(widths)]
 
 
-class UNetConfig(UNetShape):
+class UNetConfig(UNetShape, Extended):
+    added: ClassVar[tuple[str, ...]] = ("fold",)
+    fold: int = Field(1, ge=1, le=16)
+    """The side of the square of pixels that the first level holds at each place, as channels."""
     label_balance: Share = 0.5
     concat_balance: Share = 0.5
     residual_balance: Share = 0.3
@@ -121,7 +126,9 @@ class Block(Attends):
         y = F.silu(y.mul_(modulation) if in_place else y * modulation, inplace=in_place)
         y = self.conv_res1(F.dropout(y, self.dropout, self.training), SILU_GAIN * add)
         if self.resample == "up":
-            x = F.interpolate(x, scale_factor=2.0)
+            # CUDA's autocast would repeat the pixels in float32.
+            with autocast(x.device, "fp32"):
+                x = F.interpolate(x, scale_factor=2.0)
         if self.encoder or self.conv_skip is None:
             x = y.add_(x, alpha=keep)
         else:
@@ -146,7 +153,8 @@ class UNet(nn.Module):
         self, config: UNetConfig, shape: tuple[int, int, int], label_dim: int, source_channels: int = 0
     ) -> None:
         super().__init__()
-        channels, levels = shape[0], config.levels(*shape[1:])
+        channels, source_channels = shape[0] * config.fold**2, source_channels * config.fold**2
+        levels = config.levels(*shape[1:], config.fold)
         widths = [outputs for _, _, outputs in levels]
         self.config = config
         self.embedding_channels = config.embedding_channels or max(widths)
@@ -218,6 +226,9 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
         """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W)."""
         embedding = self._embed(noise_level, label)
+        fold = self.config.fold
+        if fold > 1:
+            x = F.pixel_unshuffle(x, fold)
         # The channel of ones stands in for the biases that the layers lack.
         x = torch.cat([x, torch.ones_like(x[:, :1])], dim=1).contiguous(memory_format=torch.channels_last)
         skips: list[Tensor] = []
@@ -228,4 +239,5 @@ class UNet(nn.Module):
             if "_block" in name:
                 x = concatenate(x, skips.pop(), self.config.concat_balance)
             x = layer(x, embedding)
-        return self.out_conv(x, self.out_gain)
+        x = self.out_conv(x, self.out_gain)
+        return F.pixel_shuffle(x, fold) if fold > 1 else x
