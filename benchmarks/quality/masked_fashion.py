@@ -43,7 +43,7 @@ def whiteness(images):
 def judge_text(folder, accuracy, rival):
     """`rival` is another sweep's winner on the same snapshots, such as an earlier release's."""
     run = open_run(folder / "masked")
-    panel = RunSweep.prepare(run).panel
+    panel = RunSweep(run).panel
     models = {"swept": posthoc.load(folder / "masked"), "plain": posthoc.load(folder / "masked", std="plain")}
     models |= {"rival": posthoc.load(rival)} if rival else {}
     labels, table, pictures = torch.tensor(FRESH_SEEDS) % 10, [], []

@@ -14,10 +14,12 @@ import optuna
 
 from posthoc.cli.terminal import say_table
 from posthoc.models.open import open_run
+from posthoc.report.record import CHOICE
 from posthoc.search.engine import Search
 from posthoc.search.proposals import Proposer
 from posthoc.search.runs.sweep import RunSweep
 from posthoc.search.space import CALLS
+from posthoc.search.sweep import Workplace
 from posthoc.tasks.settings import Range
 
 
@@ -70,15 +72,15 @@ PROPOSERS = {
 
 def main(run, overrides, repeats, names):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    sweep = RunSweep.prepare(open_run(run, overrides))
-    trials = sweep.trials(None)
-    plan, _ = sweep.search(trials)
+    sweep = RunSweep(open_run(run, overrides))
+    sweep.prepare(Workplace(None, None))
+    trials, plan = sweep.trials, sweep.plan()
     table = []
     for name in names:
         began, scores = time.process_time(), []
         for seed in range(repeats):
             search = Search(plan.space, trials.measure, plan.budget, PROPOSERS[name](plan.space, seed))
-            scores.append(next(trials.final([search.run()["search"]])).value)
+            scores.append(next(trials.final([search.run().roles[CHOICE]])).value)
         seconds = (time.process_time() - began) / repeats
         table.append(
             [name, f"{statistics.mean(scores):.3g}", " ".join(f"{x:.3g}" for x in scores), f"{seconds:.0f}"]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from posthoc import distributed, progress
+from posthoc import distributed, invocation, progress
 from posthoc.config.files import Overrides, as_texts
 from posthoc.metrics.metric import Metric
 from posthoc.models.open import load, open_run
@@ -48,6 +48,7 @@ class Run:
         choices.setdefault("device", self.device)
         return load(self.path, std=std, at=at, **choices)
 
+    @invocation.noted
     def sweep(
         self,
         overrides: Overrides = (),

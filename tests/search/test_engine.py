@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,16 +10,20 @@ from posthoc.ema.point import BASE, Point
 from posthoc.ema.profiles import PLAIN
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.choice import Curve
-from posthoc.search.engine import Budget, Outcome, Search
-from posthoc.search.record import Recorder
+from posthoc.report.record import CHOICE, Column, Kind, Role
+from posthoc.scoring.outcome import Outcome
+from posthoc.search import recording
+from posthoc.search.engine import Budget, Search
 from posthoc.search.runs.stopping import screened
 from posthoc.search.space import LENGTH, TIME, Axis, Candidate, Space, largest_parts, snap_times
+from posthoc.search.sweep import Shortlist
 from posthoc.search.verdict import decide
 from posthoc.seeding import derive_seed
 
 
 def space_of(*axes, times=(100,), defaults=(), groups=()):
-    points = {"plain": Point(PLAIN, 100), "tracked 0.05": Point(0.05, 100), "tracked 0.1": Point(0.1, 100)}
+    points = {Role(Kind.SHIPPED, f"tracked {std}"): Point(std, 100) for std in (0.05, 0.1)}
+    points = {Role(Kind.CAUTIOUS, "plain"): Point(PLAIN, 100), **points}
     return Space(
         (Axis(LENGTH, (PLAIN, *DEFAULT_STDS)), Axis(TIME, times), *axes),
         {TIME: 100, **dict(defaults)},
@@ -62,7 +67,7 @@ def noisy(truth, noise=0.3, seed=0, calls=None, excess=None):
 def test_a_fifth_of_the_grids_samples_finds_its_best(seed):
     calls = {}
     search = Search(GUIDED, noisy(valley, seed=seed, calls=calls), Budget(6400, 16, unit=10))
-    assert valley(search.run()["search"]) < 0.01
+    assert valley(search.run().roles[CHOICE]) < 0.01
     assert search.spent == sum(calls.values()) <= 6400
     sizes = sorted(search.rounds)
     assert len(sizes) > 1 and all(size % 10 == 0 for size in sizes)
@@ -93,7 +98,7 @@ def test_the_search_moves_past_the_end_of_a_range_and_says_where_it_could_not():
         Axis("kind", tuple("xyz")),
     )
     search = Search(space_of(*axes), noisy(truth, 0.05), Budget(4000))
-    winner = search.run()["search"]
+    winner = search.run().roles[CHOICE]
     assert 6 < winner.settings["a"] < 11 and (winner.settings["b"], winner.settings["kind"]) == (2, "y")
     notes = search.space.ends_reached(search.values[winner] | {LENGTH: 0.1})
     assert notes == ["The winner's b, 2, is the highest of its list."]
@@ -102,7 +107,7 @@ def test_the_search_moves_past_the_end_of_a_range_and_says_where_it_could_not():
 def test_the_search_stays_on_the_right_side_of_a_guard():
     space = space_of(Axis("x", Range(0.0, 1.0)))
     measure = noisy(lambda one: -one.settings["x"], 0.05, excess=lambda one: one.settings["x"] - 0.6)
-    assert 0.45 < Search(space, measure, Budget(4000)).run()["search"].settings["x"] < 0.62
+    assert 0.45 < Search(space, measure, Budget(4000)).run().roles[CHOICE].settings["x"] < 0.62
 
 
 def test_a_screen_leads_to_an_early_stop_and_rules_out_undertrained_ones():
@@ -113,14 +118,20 @@ def test_a_screen_leads_to_an_early_stop_and_rules_out_undertrained_ones():
     space, _ = screened(
         space_of(times=(25, 50, 75, 100)), lambda some: dict(zip(some, noisy(truth)(some, 100), strict=True))
     )
-    assert Search(space, noisy(truth, calls=calls), Budget(4000)).run()["search"].point.at == 50
+    assert Search(space, noisy(truth, calls=calls), Budget(4000)).run().roles[CHOICE].point.at == 50
     assert {candidate.point.at for candidate in calls} == {50, 100}
+
+
+SWEEP = SimpleNamespace(
+    metric=Column(title="score"), figures={}, judged=500, fresh=True, best="best", row=Candidate.record
+)
 
 
 def record_of(truth, fresh, space=None, noise=0.3):
     search = Search(space or space_of(), noisy(truth, noise), Budget(6400))
-    verdict = decide(search.space, search.run(), lambda some: noisy(fresh, noise, seed=1)(some, 500))
-    return Recorder(None).record(search, verdict, {}, 500, fresh=True)
+    shortlist = search.run()
+    verdict = decide(shortlist, lambda some: noisy(fresh, noise, seed=1)(some, 500))
+    return recording.record_of(SWEEP, shortlist, verdict).dump()
 
 
 def test_a_difference_within_the_noise_is_a_tie_and_a_real_one_is_not():
@@ -142,10 +153,12 @@ def test_a_choice_that_fails_on_fresh_seeds_loses_to_a_baseline():
 
 def verdict_among(scores, excess=None, baselines=None):
     """Finalists that cost so many calls, by their true scores."""
-    finalists = {f"best at {calls}": Candidate(Point(0.1, calls), calls=calls) for calls in scores}
-    finalists["search"] = finalists.pop(f"best at {max(scores)}")
+    finalists = {
+        Role(Kind.FINALIST, str(calls)): Candidate(Point(0.1, calls), calls=calls) for calls in scores
+    }
+    finalists[CHOICE] = finalists.pop(Role(Kind.FINALIST, str(max(scores))))
     measure = noisy(lambda one: scores.get(one.calls, -9), excess=excess)
-    return decide(Space((), {}, baselines or {}), finalists, lambda some: measure(some, 500))
+    return decide(Shortlist(finalists | (baselines or {})), lambda some: measure(some, 500))
 
 
 def test_a_tie_goes_to_the_cheaper_and_the_curve_only_improves():
@@ -165,14 +178,16 @@ def test_a_finalist_that_fails_a_guard_cannot_win_unless_all_do():
 def test_a_cheap_setting_that_fails_a_guard_is_offered_with_a_warning():
     verdict = verdict_among({16: 0, 2: 1}, lambda one: 0.1 if one.calls == 2 else -0.1)
     assert "at 2 calls follows its class or prompt less often" in verdict.notes[0]
-    rows = Recorder(None).rows(verdict.outcomes, 500)
-    curve = Curve.parse({"run": ".", "sample": {}, "curve": [rows[one] for one in verdict.curve]})
+    rows = recording.rows_of(SWEEP, verdict.outcomes, 500, sign=1)
+    curve = Curve.parse(
+        {"run": ".", "sample": {}, "curve": [rows[one].model_dump() for one in verdict.curve]}
+    )
     with pytest.warns(match="within 4 calls follows its class or prompt less often"):
         assert curve.within(4).calls == 2
 
 
 def test_a_base_that_scores_best_does_not_win_but_is_named():
-    verdict = verdict_among({16: 0}, baselines={"base": Candidate(BASE, calls=3)})
+    verdict = verdict_among({16: 0}, baselines={Role(Kind.BASE, "base"): Candidate(BASE, calls=3)})
     assert verdict.winner.calls == 16 and "no better than the base" in verdict.notes[0]
 
 

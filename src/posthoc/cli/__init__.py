@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ import click
 
 import posthoc
 from posthoc.errors import PosthocError, PosthocWarning, printable
+from posthoc.invocation import invoked_as
 from posthoc.progress import shown
 
 # Each is the name of a module here that defines `command`.
@@ -109,7 +111,8 @@ def _explanation(error: Exception) -> str | None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings(), shown(), _unwinding_on_sigterm():
+    typed = shlex.join(["posthoc", *(sys.argv[1:] if arguments is None else arguments)])
+    with warnings.catch_warnings(), shown(), _unwinding_on_sigterm(), invoked_as(typed):
         _show_our_warnings_plainly()
         try:
             app.main(arguments, prog_name="posthoc")

@@ -1,5 +1,7 @@
 """`posthoc sweep`."""
 
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +10,6 @@ import click
 from posthoc.cli.snapshot_options import read_options
 from posthoc.cli.terminal import say, say_json, say_table
 from posthoc.errors import PosthocError
-
-_FOR_RUNS = ("calls", "budget", "minutes", "features", "feature_size", "ref")
 
 
 @click.command("sweep")
@@ -71,72 +71,110 @@ def command(
 
     Checkpoints need --out, and one of --text, --data, --score and --command. The result has their form.
     """
-    from posthoc.models.run import is_run
-
     given = {name: value for name, value in options.items() if value is not None and value is not False}
-    for_checkpoints = [name for name in given if name not in (*_FOR_RUNS, "metric")]
-    if is_run(Path(run)) or not (for_checkpoints or Path(run).exists()):
-        from posthoc.run import Run
-
-        _refuse(for_checkpoints, f"other trainers' checkpoints, and {run} is a run")
-        minutes = given.pop("minutes", None)
-        record = Run.open(run, device=device).sweep(
-            more, out=out, time_limit=minutes and 60 * minutes, **given
-        )
-    else:
-        _refuse(
-            [name for name in given if name in _FOR_RUNS],
-            f"posthoc's and EDM2's runs, and {run} is not a run",
-        )
-        record = _sweep_checkpoints(run, more, out, device, given)
+    asked = _Asked(run, more, out, device, given)
+    kind = next(kind for kind in _KINDS if kind.claims(asked))
+    _check_flags(kind, asked)
+    record = kind.sweep(asked)
     if as_json:
         say_json(record)
     else:
         print_sweep(record, out or Path(run))
 
 
-def _refuse(names: list[str], purpose: str) -> None:
-    flags = {option.name: option.opts[0] for option in command.params}
-    if names:
-        raise PosthocError(f"{flags[names[0]]} is for {purpose}.")
+@dataclass(frozen=True)
+class _Asked:
+    path: str
+    more: tuple[str, ...]
+    out: Path | None
+    device: str
+    flags: dict[str, Any]
+    """The others that were given, by their parameters' names."""
 
 
-def _sweep_checkpoints(
-    path: str, more: tuple[str, ...], out: Path | None, device: str, options: dict[str, Any]
-) -> dict[str, Any]:
-    if out is None:
+@dataclass(frozen=True)
+class _Kind:
+    one: str
+    many: str
+    """What it sweeps, as in "X is a run" and "that flag is for runs"."""
+    claims: Callable[[_Asked], bool]
+    flags: Collection[str]
+    sweep: Callable[[_Asked], dict[str, Any]]
+
+
+def _check_flags(kind: _Kind, asked: _Asked) -> None:
+    spelled = {option.name: option.opts[0] for option in command.params}
+    for name in asked.flags:
+        if name not in kind.flags:
+            others = " or ".join(other.many for other in _KINDS if name in other.flags)
+            raise PosthocError(f"{spelled[name]} is for {others}, and {asked.path} is {kind.one}.")
+
+
+def _is_run(asked: _Asked) -> bool:
+    """A path that is not there is taken for a run, unless a flag says otherwise."""
+    from posthoc.models.run import is_run
+
+    path = Path(asked.path)
+    return is_run(path) or (not path.exists() and asked.flags.keys() <= _FOR_RUNS)
+
+
+def _sweep_run(asked: _Asked) -> dict[str, Any]:
+    from posthoc.run import Run
+
+    flags = dict(asked.flags)
+    minutes = flags.pop("minutes", None)
+    run = Run.open(asked.path, device=asked.device)
+    return run.sweep(asked.more, out=asked.out, time_limit=minutes and 60 * minutes, **flags)
+
+
+def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
+    if asked.out is None:
         raise PosthocError(
-            f"{path} is not a run. To sweep it as a folder of checkpoints, give --out DIR and one of "
+            f"{asked.path} is not a run. To sweep it as a folder of checkpoints, give --out DIR and one of "
             "--text, --data, --score and --command."
         )
-    if override := next((word for word in more if "=" in word and not Path(word).exists()), None):
-        raise PosthocError(f"'{override}' changes a run's config, and {path} is not a run.")
-    if options.pop("minimize", False):
-        if "maximize" in options:
+    for word in asked.more:
+        if "=" in word and not Path(word).exists():
+            raise PosthocError(f"'{word}' changes a run's config, and {asked.path} is not a run.")
+    flags = {"skip_bad": False} | asked.flags  # Messages then name the flag.
+    if flags.pop("minimize", False):
+        if "maximize" in flags:
             raise PosthocError("give --minimize or --maximize, not both.")
-        options["maximize"] = False
+        flags["maximize"] = False
     from posthoc.search.checkpoints.sweep import sweep_checkpoints
 
-    options.setdefault("skip_bad", False)  # Messages then name the flag.
-    return sweep_checkpoints([path, *more], out, device=device, **options)
+    return sweep_checkpoints([asked.path, *asked.more], asked.out, device=asked.device, **flags)
 
 
-def print_sweep(record: dict[str, Any], folder: Path) -> None:
-    from posthoc.report.tables import final_table
+_FOR_RUNS = {"calls", "budget", "minutes", "metric", "features", "feature_size", "ref"}
+_FOR_CHECKPOINTS = {str(option.name) for option in command.params} - _FOR_RUNS | {"metric"}
+_KINDS = (
+    _Kind("a run", "posthoc's and EDM2's runs", _is_run, _FOR_RUNS, _sweep_run),
+    _Kind("not a run", "other trainers' checkpoints", lambda _: True, _FOR_CHECKPOINTS, _sweep_checkpoints),
+)
+"""The first that claims what was asked for sweeps it."""
 
-    winner, tried = record["winner"], len(record["rounds"][0])
-    if "passes" in record:
-        say(f"\nThe search tried {tried:,} candidates, in {record['passes']:.3g} passes over the data.")
-        fresh = ", on data that the search never saw" if record["fresh"] else ""
-        say(f"The winner and the baselines{fresh}{', with 95% intervals' if winner['margin'] else ''}:\n")
-    else:
-        say(f"\nThe search tried {tried:,} settings on {record['spent']:,} samples.")
-        say(
-            f"The finalists and the baselines, on {winner['samples']:,} fresh samples each, "
-            "with 95% intervals:\n"
-        )
-    say_table(*final_table(record, labels="passes" in record))
-    say(f"\nWinner: {winner['label']}")
-    for note in record["notes"]:
-        say(note)
-    say(f"\nBest model: {folder / record.get('best', 'best')}\nReport: {folder / 'report.html'}")
+
+def print_sweep(dumped: dict[str, Any], folder: Path) -> None:
+    from posthoc.report.record import Record
+    from posthoc.report.tables import final_table, headline
+
+    record = Record.model_validate(dumped)
+    winner, tried = record.winner, len(record.rounds[0]) if record.rounds else 0
+    if record.contradiction:
+        say(f"\n{record.contradiction}")
+    say(f"\n{headline(record)}\n")
+    if record.passes is not None:
+        say(f"The search tried {tried:,} candidates, in {record.passes:.3g} passes over the data.")
+    elif tried:
+        say(f"The search tried {tried:,} settings on {record.spent:,} samples.")
+    data = f"{winner.samples:,} samples each" if winner.samples else "data"
+    fresh = f", on {data} that the search never saw" if record.fresh else ""
+    say(f"The winner and the baselines{fresh}{', with 95% intervals' if winner.margin else ''}:\n")
+    # A run's labels list a whole sampler, which would not fit.
+    say_table(*final_table(record, labels=not record.curve))
+    say(f"\nWinner: {winner.label}")
+    for note in record.notes:
+        if note != record.contradiction:
+            say(note)
+    say(f"\nBest model: {folder / record.best}\nReport: {folder / 'report.html'}")

@@ -1,8 +1,8 @@
 """The report's labels in plain words."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+
+from posthoc.report.record import Record
 
 _TERMS = {
     "std": "The length of the moving average (EMA) of the weights, as a share of the run so far. At 0.05 it "
@@ -32,20 +32,22 @@ _TERMS = {
 }
 
 
-def glossary_of(record: Mapping[str, Any]) -> dict[str, str]:
+def glossary_of(record: Record) -> dict[str, str]:
     """The metric, the further columns, and the terms that the finalists' table uses."""
-    rows, metric = record["final"], record["metric"]
-    words = [text for row in rows for text in (row["label"], *row["roles"])]
-    for column, word in (("calls", "calls"), ("tie", "tie"), ("failed", "too poor")):
-        words += [word for row in rows if row[column]]
-    entries = {metric["title"]: metric["meaning"]} if metric.get("meaning") else {}
-    for name, about in record.get("figures", {}).items():
-        real = f" Real images: {about['of_real']:.0%}." if about.get("of_real") is not None else ""
-        limit = f" The limit for a winner: {about['limit']:.0%}." if about.get("limit") is not None else ""
-        judge = "" if about["is_share"] else f" It is {about['title'].partition(': ')[2]}."
-        entries[name.replace("_", " ")] = about["meaning"] + real + limit + judge
+    rows, metric = record.final, record.metric
+    words = [row.label for row in rows] + [role.title for row in rows for role in row.roles]
+    for row in rows:
+        marks = {"calls": row.calls, "tie": row.tie, "too poor": row.failed}
+        words += [word for word, is_shown in marks.items() if is_shown]
+    entries = {metric.title: metric.meaning} if metric.meaning else {}
+    for name, about in record.figures.items():
+        style = ".0%" if about.is_share else ".3g"
+        real = "" if about.of_real is None else f" Real images: {about.of_real:{style}}."
+        limit = "" if about.limit is None else f" The limit for a winner: {about.limit:{style}}."
+        judge = about.title.partition(": ")[2]
+        entries[name.replace("_", " ")] = about.meaning + real + limit + (judge and f" It is {judge}.")
     used = " | ".join(words)
-    terms = record.get("terms", _TERMS) | record.get("meanings", {})
+    terms = _TERMS | record.terms
     return entries | {
-        term: text for term, text in terms.items() if re.search(rf"\b{re.escape(term)}\b", used)
+        term: text for term, text in terms.items() if text and re.search(rf"\b{re.escape(term)}\b", used)
     }

@@ -3,9 +3,7 @@
 import base64
 import io
 import tempfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import torch.nn.functional as F
@@ -15,10 +13,11 @@ from posthoc import media
 from posthoc.errors import printable
 from posthoc.media.images import to_pil
 from posthoc.media.video import preview_rate
-from posthoc.report.gallery import Gallery
 from posthoc.report.glossary import glossary_of
 from posthoc.report.plots import draw_plots
-from posthoc.report.tables import checkpoint_table, final_table, round_table, with_margin
+from posthoc.report.record import Record
+from posthoc.report.sections import Gallery, Sections
+from posthoc.report.tables import checkpoint_table, final_table, headline, round_table, with_margin
 
 _LARGEST_EDGE, _SMALLEST_SHOWN = 256, 72
 
@@ -40,31 +39,28 @@ def _picture(sample: Tensor, fps: float | None) -> str:
         return _data_url("gif", path.read_bytes())
 
 
-def render_report(
-    name: str,
-    record: Mapping[str, Any],
-    gallery: Gallery | None = None,
-    metrics: Sequence[Mapping[str, Any]] = (),
-) -> str:
-    """`metrics` are the rows of `metrics.jsonl`."""
+def render_report(name: str, record: Record, sections: Sections) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("posthoc.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    gallery = gallery or Gallery()
+    gallery = sections.gallery or Gallery()
     edges = [row.shape[-1] for rows in gallery.sections.values() for row in rows.values()]
-    rivals = [row for row in record["final"][1:] if any("winner's cost" in role for role in row["roles"])]
+    checkpoints = (
+        {"The checkpoints and their weights": checkpoint_table(record)} if record.checkpoints else {}
+    )
     return templates.get_template("page.html").render(
         name=name,
         record=record,
         with_margin=with_margin,
-        checkpoint_table=checkpoint_table,
-        rival=rivals[0] if rivals else None,
+        headline=headline(record),
+        tables={**sections.tables, **checkpoints},
+        parts=sections.html,
         final=final_table(record, labels=False),
-        rounds=[(rows[0]["samples"], round_table(record, rows)) for rows in record["rounds"]],
-        plots=[(plot, _data_url("svg+xml", plot.svg)) for plot in draw_plots(record, metrics)],
+        rounds=[(rows[0].samples, round_table(record, rows)) for rows in record.rounds],
+        plots=[(plot, _data_url("svg+xml", plot.svg)) for plot in draw_plots(record, sections)],
         sections={
             title: {
                 caption: [_picture(one, gallery.fps) for one in samples] for caption, samples in rows.items()

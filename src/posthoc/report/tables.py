@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-Row = Mapping[str, Any]
-Table = tuple[list[str], list[list[str]]]
+from posthoc.report.record import CHOICE, Column, Record, Row
+from posthoc.report.sections import Table
 
 
 def with_margin(value: float | None, margin: float | None, digits: int = 4, sign: str = "") -> str:
@@ -13,31 +13,47 @@ def with_margin(value: float | None, margin: float | None, digits: int = 4, sign
     return f"{value:{sign}.{digits}g}" + (f" +/- {float(f'{margin:.2g}'):g}" if margin else "")
 
 
+def headline(record: Record) -> str:
+    """What the sweep gained over the model that the user would have taken without it."""
+    gain, winner, title = record.gain, record.winner, record.metric.title
+    if gain is None:
+        return f"The winner scores {with_margin(winner.score, winner.margin)} in {title}."
+    rival = f"what you would use without a sweep ({gain.over}: {gain.label})"
+    if gain.label == winner.label:
+        return f"Nothing beat {rival}, so that is the winner."
+    if gain.value is None:
+        return f"The winner scores {with_margin(winner.score, winner.margin)}; {rival} has no finite score."
+    noise = ", which is within the noise" if abs(gain.value) <= (gain.margin or 0) else ""
+    if gain.value < 0:  # That model costs more than was allowed, or fails a guard.
+        return f"The winner is {with_margin(-gain.value, gain.margin, 3)} in {title} behind {rival}{noise}."
+    return f"The winner gains {with_margin(gain.value, gain.margin, 3)} in {title} over {rival}{noise}."
+
+
 def _gap(row: Row, leader: Row) -> str:
     if row is leader:
         return ""
-    return with_margin(row["gap"], row["gap_margin"], 3, "+") + ("  tie" if row["tie"] else "")
+    return with_margin(row.gap, row.gap_margin, 3, "+") + ("  tie" if row.tie else "")
 
 
-def _figure(row: Row, name: str, about: Row) -> str:
-    if row.get(name) is None:
+def _figure(row: Row, name: str, about: Column) -> str:
+    value, margin = row.figure(name)
+    if value is None:
         return ""
-    if not about["is_share"]:
-        return with_margin(row[name], row[f"{name}_margin"])
-    return f"{row[name]:.0%}" + ("  too poor" if name in row.get("failed", ()) else "")
+    shown = f"{value:.0%}" if about.is_share else with_margin(value, margin)
+    return shown + ("  too poor" if name in row.failed else "")
 
 
-def _scores(record: Row, rows: Sequence[Row], first: str) -> dict[str, list[str]]:
+def _scores(title: str, rows: Sequence[Row], first: str) -> dict[str, list[str]]:
     """The columns that all tables of scores have. `first` is what the top row is called."""
     return {
-        "calls": [str(row.get("calls") or "") for row in rows],
-        record["metric"]["title"]: [with_margin(row["score"], row["margin"]) for row in rows],
+        "calls": [str(row.calls or "") for row in rows],
+        title: [with_margin(row.score, row.margin) for row in rows],
         f"behind the {first} by": [_gap(row, rows[0]) for row in rows],
     }
 
 
-def round_table(record: Row, rows: Sequence[Row]) -> Table:
-    return _table({"candidate": [row["label"] for row in rows], **_scores(record, rows, "leader")})
+def round_table(record: Record, rows: Sequence[Row]) -> Table:
+    return _table({"candidate": [row.label for row in rows], **_scores(record.metric.title, rows, "leader")})
 
 
 def _table(columns: Mapping[str, list[str]]) -> Table:
@@ -47,29 +63,33 @@ def _table(columns: Mapping[str, list[str]]) -> Table:
 
 
 def role_of(row: Row, winner: Row) -> str:
-    roles = [role for role in row["roles"] if f"{role} at the winner's cost" not in row["roles"]]
-    if row["label"] == winner["label"]:
-        return ", ".join(["winner", *(role for role in roles if role != "search")])
-    return ", ".join("the search's choice" if role == "search" else role for role in roles)
+    titles = [role.title for role in row.roles if role != CHOICE]
+    # A title that another one continues would only repeat it.
+    titles = [title for title in titles if not any(other.startswith(f"{title} ") for other in titles)]
+    if row.label == winner.label:
+        return ", ".join(["winner", *titles])
+    return ", ".join(["the search's choice", *titles] if CHOICE in row.roles else titles)
 
 
-def final_table(record: Row, labels: bool = True) -> Table:
-    rows = record["final"]
+def final_table(record: Record, labels: bool = True) -> Table:
+    rows = record.final
     columns = {"": [role_of(row, rows[0]) for row in rows]}
     if labels:
-        columns["candidate"] = [row["label"] for row in rows]
-    columns |= _scores(record, rows, "winner")
-    for name, about in record.get("figures", {}).items():
-        title = about["title"] if labels else name.replace("_", " ")
+        columns["candidate"] = [row.label for row in rows]
+    columns |= _scores(record.metric.title, rows, "winner")
+    for name, about in record.figures.items():
+        title = about.title if labels else name.replace("_", " ")
         columns[title] = [_figure(row, name, about) for row in rows]
     return _table(columns)
 
 
-def comparison_table(record: Row) -> Table:
-    rows = record["rows"]
-    columns = {"model": [row["model"] for row in rows], **_scores(record, rows, "best")}
-    for name, about in record["figures"].items():
-        margins = [row[f"{name}_margin"] if about["is_share"] else None for row in rows]
+def comparison_table(comparison: Mapping[str, Any]) -> Table:
+    """Of what `posthoc.compare` returns."""
+    rows = [Row.model_validate(row | {"label": row["model"]}) for row in comparison["rows"]]
+    columns = {"model": [row.label for row in rows], **_scores(comparison["metric"]["title"], rows, "best")}
+    for name, described in comparison["figures"].items():
+        about = Column.model_validate(described)
+        margins = [row.figure(name)[1] if about.is_share else None for row in rows]
         columns[name.replace("_", " ")] = [
             _figure(row, name, about) + (f" +/- {margin:.0%}" if margin else "")
             for row, margin in zip(rows, margins, strict=True)
@@ -77,7 +97,7 @@ def comparison_table(record: Row) -> Table:
     return _table(columns)
 
 
-def colour_table(colours: Row) -> Table:
+def colour_table(colours: Mapping[str, Any]) -> Table:
     """At lags that double, and at the last."""
     last = colours["lags"]
     lags = sorted({*(2**power for power in range(last.bit_length())), last})
@@ -89,7 +109,7 @@ def colour_table(colours: Row) -> Table:
     return _table(columns)
 
 
-def colour_verdict(colours: Row) -> str:
+def colour_verdict(colours: Mapping[str, Any]) -> str:
     if colours["gap"] is None:
         return "The real curve needs the real videos themselves."
     side, meaning = ("above", "too little is new") if colours["excess"] > 0 else ("below", "too much changes")
@@ -99,15 +119,15 @@ def colour_verdict(colours: Row) -> str:
     )
 
 
-def checkpoint_table(record: Row) -> Table:
-    rows = record["checkpoints"]
-    several = len({row["run"] for row in rows}) > 1
-    stored = next((row["stored"]["name"] for row in rows if row["stored"]), "")
+def checkpoint_table(record: Record) -> Table:
+    rows = record.checkpoints
+    several = len({row.run for row in rows}) > 1
+    stored = next((row.stored.name for row in rows if row.stored), "")
     columns = {
-        "run": [row["title"] * several for row in rows],
-        "checkpoint": [row["name"] for row in rows],
-        record["unit"]: [f"{row['at']:,}" for row in rows],
-        f"stored {stored}": [f"{row['stored']['value']:.5g}" if row["stored"] else "" for row in rows],
-        "weight in the winner": [f"{row['weight']:.3g}" for row in rows],
+        "run": [row.title * several for row in rows],
+        "checkpoint": [row.name for row in rows],
+        record.unit: [f"{row.at:,}" for row in rows],
+        f"stored {stored}": [f"{row.stored.value:.5g}" if row.stored else "" for row in rows],
+        "weight in the winner": [f"{row.weight:.3g}" for row in rows],
     }
     return _table(columns)

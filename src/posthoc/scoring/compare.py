@@ -16,9 +16,9 @@ from posthoc.metrics.reference import is_statistics
 from posthoc.models.open import load
 from posthoc.scoring.compare_files import ComparisonFiles
 from posthoc.scoring.evaluation import MODEL_IMAGES, Name, sample_spec, scorer_for
+from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.panel import Panel
 from posthoc.scoring.scorer import Judge, Scorer
-from posthoc.search.engine import Outcome
 from posthoc.tasks.model import Model
 from posthoc.units import parse_count
 

@@ -20,8 +20,8 @@ from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.metric import Metric, Samples
 from posthoc.metrics.registry import metric_named
 from posthoc.models.run import StoredRun
+from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.scorer import Judge, Scorer
-from posthoc.search.engine import Outcome
 from posthoc.tasks.model import Model
 
 _FEWEST_REAL_IMAGES, _MOST_REAL_IMAGES, _REAL_IMAGES_A_CLASS = 3000, 10_000, 20

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 
 from posthoc import distributed, progress
 from posthoc.errors import PosthocError
-from posthoc.metrics.estimate import Z95, Estimate
+from posthoc.metrics.estimate import Z95
+from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.scoring.outcome import Outcome
 from posthoc.search.proposals import Observation, Proposer
 from posthoc.search.space import CALLS, LENGTH, Candidate, Space, Values
+from posthoc.search.sweep import Shortlist, Verdict
 from posthoc.units import format_calls
 
 _EXPLORING_SHARE, _CHEAPER_SHARE = 0.62, 0.1
@@ -28,30 +31,6 @@ _TRIES = 200
 _GROUP_STEP = 0.3
 _LEAST_GROWTH = 1.25
 """A round that grows by less would repeat the last one's verdict."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    score: Estimate
-    """Lower is better."""
-    excesses: Mapping[str, Estimate] = field(default_factory=dict)
-    """For each guard, how far the candidate is on the wrong side of its limit."""
-    figures: Mapping[str, Estimate] = field(default_factory=dict)
-    """What else was measured, for the record."""
-
-    @property
-    def value(self) -> float:
-        """A score that is not a number loses to every other."""
-        return self.score.value if math.isfinite(self.score.value) else math.inf
-
-    @property
-    def failed(self) -> list[str]:
-        """The guards that it fails by more than the noise."""
-        return [name for name, excess in self.excesses.items() if excess.value > (excess.margin or 0.0)]
-
-    @property
-    def rank(self) -> tuple[bool, bool, float]:
-        return self.value == math.inf, bool(self.failed), self.value
 
 
 Measure = Callable[[Sequence[Candidate], int], Iterable[Outcome]]
@@ -101,8 +80,8 @@ class Search:
     def spent(self) -> int:
         return sum(self._sizes.values())
 
-    def run(self) -> dict[str, Candidate]:
-        """The finalists by their roles. `search` is the best; others are cheaper, or have groups."""
+    def run(self) -> Shortlist[Candidate]:
+        """Its choice, cheaper finalists, one with lengths for groups, and the space's baselines."""
         with progress.bar("search", self.budget.total) as self._bar:
             size = self._explore()
             limit = self.budget.total - 2 * len(self.space.groups) * size
@@ -110,14 +89,31 @@ class Search:
             cheaper = {level: entrants for level, entrants in cheaper.items() if entrants}
             share = int(_CHEAPER_SHARE * self.budget.total / len(_COST_LEVELS))
             best = self.race(self.ranked(size), size, limit - share * len(cheaper))
-            roles = {"search": best}
+            roles = {CHOICE: best}
             for level, entrants in cheaper.items():
                 if level < (best.calls or 0):
                     leader = self.race(entrants, size, min(self.spent + share, limit))
-                    roles[f"best at {format_calls(level)}"] = leader
+                    roles[Role(Kind.FINALIST, f"best at {format_calls(level)}")] = leader
             if (refined := self._with_groups(best, size)) != best:
-                roles["per group"] = refined
-        return roles
+                roles[Role(Kind.CAUTIOUS, "per group")] = refined
+        baselines = self.space.baselines
+        return Shortlist(
+            roles | baselines,
+            self.rounds,
+            self.spent,
+            self.budget.total,
+            barred={one for one in baselines.values() if not self.space.admits(one)} - {*roles.values()},
+            rematch=self._at_the_winners_cost,
+        )
+
+    def _at_the_winners_cost(self, verdict: Verdict[Candidate]) -> dict[Role, Candidate]:
+        """The best of the models that the user has anyway, with as many steps as the winner pays for."""
+        shipped = verdict.of_kind(Kind.SHIPPED)
+        if not shipped:
+            return {}
+        role = min(shipped, key=lambda role: verdict.outcomes[shipped[role]].value)
+        rival = self.space.at_cost(shipped[role], verdict.winner.calls)
+        return {Role(Kind.SHIPPED, f"{role.title} at the winner's cost"): rival} if rival else {}
 
     def ranked(self, size: int, among: Iterable[Candidate] | None = None) -> list[Candidate]:
         outcomes = self.rounds[size]

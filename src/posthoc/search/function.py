@@ -9,21 +9,23 @@ from typing import Any
 
 from torch import Tensor
 
-from posthoc import distributed, progress
+from posthoc import distributed, invocation, progress
 from posthoc.config.sweep import DEFAULT_STDS, DEFAULT_TIMES, SweepConfig
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.point import DEFAULT_MEMORY, WeightCache
+from posthoc.ema.output_files import identity_of
+from posthoc.ema.point import DEFAULT_MEMORY, WeightCache, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.errors import PosthocError, quietly
-from posthoc.report.tables import final_table
-from posthoc.search import store
-from posthoc.search.checkpoints.objective import Objective
+from posthoc.report.record import Kind, Record, Role
+from posthoc.report.tables import final_table, headline
+from posthoc.search.checkpoints.baselines import LAST
 from posthoc.search.checkpoints.pool import Average, Pool
-from posthoc.search.checkpoints.search import LAST
-from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep, budget_for
-from posthoc.search.engine import Search
-from posthoc.search.record import Recorder, check_scores_differ
-from posthoc.search.results import write_results
+from posthoc.search.checkpoints.sweep import CheckpointSweep
+from posthoc.search.checkpoints.timeline import timelines_of
+from posthoc.search.driver import drive
+from posthoc.search.engine import Budget, Search
+from posthoc.search.lengths import describe_search, row_with_error
+from posthoc.search.scored import ScoredSweep, budget_for
 from posthoc.search.scores.base import Score, Trial
 from posthoc.search.scores.function import Function, FunctionScore
 from posthoc.search.space import (
@@ -36,12 +38,13 @@ from posthoc.search.space import (
     length_axis,
     snap_times,
 )
-from posthoc.search.verdict import decide
-from posthoc.weights.tensors import write_tensors
+from posthoc.search.sweep import Shortlist, Verdict, Workplace
+from posthoc.weights.tensors import read_tensors, write_tensors
 
 __all__ = ["SweepResult", "sweep"]
 
 _DEFAULT_CALLS = 64
+_BEST = "best.safetensors"
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,11 @@ class SweepResult:
     """All scores, intervals and ties, and each checkpoint's weight, as in `sweep.json`."""
 
     def __str__(self) -> str:
-        header, rows = final_table(self.record)
+        record = Record.model_validate(self.record)
+        header, rows = final_table(record)
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-        return "\n".join([*lines, *self.record["notes"]])
+        return "\n".join([*lines, headline(record), *record.notes])
 
 
 def _space(
@@ -83,13 +87,14 @@ def _space(
     )
 
 
+@invocation.noted
 def sweep(
     snapshots: str | os.PathLike[str] | SnapshotSet,
     score: Function,
     *,
     maximize: bool = True,
-    stds: Sequence[float] = DEFAULT_STDS,
-    times: Sequence[float] = DEFAULT_TIMES,
+    stds: Sequence[float] | None = None,
+    times: Sequence[float] | None = None,
     options: Mapping[str, Sequence[Any]] | None = None,
     examples: int | None = None,
     confirm: Function | None = None,
@@ -124,70 +129,127 @@ def sweep(
     options = {name: tuple(values) for name, values in (options or {}).items()}
     if not all(options.values()):
         raise PosthocError("each of the options needs at least one value.")
-    config = SweepConfig.parse({"stds": stds, "times": times, "budget": budget})
+    lengths = {
+        "stds": DEFAULT_STDS if stds is None else stds,
+        "times": DEFAULT_TIMES if times is None else times,
+    }
+    config = SweepConfig.parse(lengths | {"budget": budget})
     found = snapshots if isinstance(snapshots, SnapshotSet) else SnapshotSet.open(snapshots, prefix)
-    files = [item.checksum or [str(item.path), item.path.stat().st_mtime_ns] for item in found.snapshots]
-    rows = store.RowStore(None if out is None else Path(out) / store.FOLDER, [files, scorer.identity])
-    is_open = stds is DEFAULT_STDS and times is DEFAULT_TIMES and not options and not groups
+    is_open = stds is None and times is None and not options and not groups
+    search: _AmongAverages | _AmongLengths
+    if is_open and found.snapshots[0].kind == "checkpoint":
+        search = _AmongAverages(found, scorer, config.budget)
+    else:
+        search = _AmongLengths(found, _space(found, config, options, groups), scorer, config.budget)
     with progress.shown():
-        if is_open and found.snapshots[0].kind == "checkpoint":
-            result = _among_averages(found, scorer, rows, config.budget)
-        else:
-            space = _space(found, config, options, groups)
-            result = _among_lengths(found, space, scorer, rows, config.budget)
-    if out is not None:
-        best, write = Path(out, "best.safetensors"), partial(write_tensors, tensors=result.weights)
-        distributed.on_rank0(lambda: write_results(best, write, result.record, Path(out)))
-        # What the user's function reads may change unseen, so only an interrupted sweep keeps its scores.
-        rows.clear()
-    return result
+        record = drive(search, None if out is None else Path(out))
+    return SweepResult(**search.chosen, score=record.winner.score, record=record.dump())
 
 
-def _among_lengths(
-    found: SnapshotSet, space: Space, score: Score, rows: store.RowStore, budget: int | None
-) -> SweepResult:
-    cache, pool = WeightCache(found, DEFAULT_MEMORY, shared=True), Pool([found])
+def _state_dict_in(path: Path, settings: Mapping[str, Any]) -> Trial:
+    weights = partial(distributed.on_rank0, partial(read_tensors, path))
+    return Trial(path, weights, settings=settings, is_delivered=True)
 
-    def weights_of(one: Candidate) -> dict[str, Tensor]:
+
+class _AmongLengths(ScoredSweep[Candidate]):
+    """Power lengths at stopping points, with the user's own options."""
+
+    best = _BEST
+
+    def __init__(self, snapshots: SnapshotSet, space: Space, score: Score, budget: int | None) -> None:
+        self._snapshots, self._space, self.score = snapshots, space, score
+        self._budget = budget_for(score, budget or _DEFAULT_CALLS * (score.searched or 1))
+        self._cache, self._pool = WeightCache(snapshots, DEFAULT_MEMORY, shared=True), Pool([snapshots])
+        self.name = snapshots.folder.resolve().name
+        self.inputs = [snapshot.path for snapshot in snapshots.snapshots]
+
+    def prepare(self, work: Workplace) -> None:
+        files = [identity_of(snapshot) for snapshot in self._snapshots.snapshots]
+        self.use(self.score, work.store([files, self.score.identity], is_known=False))
+
+    def cost(self) -> str:
+        unit = "calls of the score" if self.score.examples is None else "examples"
+        return f"The search takes up to {self._budget.total:,} {unit}, and then the finalists are scored."
+
+    def search(self) -> Shortlist[Candidate]:
+        self._search = Search(self._space, self.measure, self._budget)
+        return self._search.run()
+
+    def _weights(self, one: Candidate) -> Weights:
         """Copies, since the user's function may change them."""
         with quietly():
-            return pool.loadable({name: tensor.clone() for name, tensor in cache[one.point].items()})
+            return self._pool.loadable({name: x.clone() for name, x in self._cache[one.point].items()})
 
-    objective = Objective(
-        score,
-        lambda one: Trial(partial(weights_of, one), settings=one.settings),
-        rows,
-        lambda some: cache.expect(one.point for one in some),
-    )
-    total = budget or _DEFAULT_CALLS * (score.searched or 1)
-    search = Search(space, objective.measure, budget_for(score, total))
-    verdict = decide(space, search.run(), objective.judge)
-    metric = {"name": score.name, "title": score.title}
-    record = Recorder(found, objective.sign).record(
-        search, verdict, metric, objective.judged, objective.is_fresh
-    )
-    check_scores_differ(record)
-    winner, point = verdict.winner, verdict.winner.point
-    return SweepResult(
-        point.std, point.at, winner.settings, record["winner"]["score"], weights_of(winner), record
-    )
+    def trial(self, candidate: Candidate) -> Trial:
+        return Trial(candidate.point, partial(self._weights, candidate), settings=candidate.settings)
+
+    def expect(self, candidates: list[Candidate]) -> None:
+        self._cache.expect(one.point for one in candidates)
+
+    def write(self, winner: Candidate, path: Path) -> None:
+        distributed.on_rank0(partial(write_tensors, path, self._weights(winner)))
+
+    def delivered(self, winner: Candidate, path: Path) -> Trial:
+        return _state_dict_in(path, winner.settings)
+
+    def row(self, candidate: Candidate) -> dict[str, Any]:
+        return row_with_error(self._snapshots, candidate)
+
+    def describe(self, verdict: Verdict[Candidate], record: Record) -> None:
+        winner, point, snapshots = verdict.winner, verdict.winner.point, self._snapshots
+        describe_search(self._search, winner, record)
+        record.facts["Snapshots"] = f"{len(snapshots.snapshots):,} in {snapshots.folder}"
+        record.facts["Scored on"] = self.score.data
+        weights = self._weights(winner)
+        self.chosen = {"std": point.std, "at": point.at, "options": winner.settings, "weights": weights}
 
 
-def _among_averages(
-    found: SnapshotSet, score: Score, rows: store.RowStore, budget: int | None
-) -> SweepResult:
-    sweep = CheckpointSweep(Pool([found]), score, rows)
-    verdict, record = sweep.run(budget_for(score, budget) if budget else sweep.budget(DEFAULT_PASSES))
-    winner = verdict.winner
-    assert isinstance(winner, Average)
-    for row in record["final"]:
-        if LAST in row["roles"]:
-            row["roles"].append("plain")  # Its role in every other sweep.
-    std = winner.point.std
-    if isinstance(mixture := winner.point.length, MixedProfile):
-        places = [found.plain_times.index(time) for time, _ in mixture.coefficients]
-        line = sweep.search.timelines[0]
-        std = line.power(line.std_of(places[0], places[-1]), places[-1]).point.std
-    return SweepResult(
-        std, winner.point.at, {}, record["winner"]["score"], sweep.pool.weights(winner), record
-    )
+class _AmongAverages(CheckpointSweep):
+    """As `sweep_checkpoints` searches, but the winner is a state dict, and every value helps to choose it."""
+
+    splits = False
+
+    def __init__(self, snapshots: SnapshotSet, score: Score, budget: int | None) -> None:
+        super().__init__([snapshots], lambda _: score, passes=budget and budget / (score.examples or 1))
+        self._budget = budget
+
+    def prepare(self, work: Workplace) -> None:
+        super().prepare(work)
+        self.best = _BEST
+
+    def open_pool(self, scratch: Path | None) -> Pool:
+        return Pool(self.runs)
+
+    def budget(self) -> Budget:
+        return budget_for(self.score, self._budget) if self._budget else super().budget()
+
+    def trial(self, candidate: Average) -> Trial:
+        return Trial(candidate, partial(self.pool.weights, candidate))
+
+    def write(self, winner: Average, path: Path) -> None:
+        distributed.on_rank0(partial(write_tensors, path, self.pool.weights(winner)))
+
+    def delivered(self, winner: Average, path: Path) -> Trial:
+        return _state_dict_in(path, {})
+
+    def describe(self, verdict: Verdict[Average], record: Record) -> None:
+        super().describe(verdict, record)
+        for row in record.final:
+            # The last checkpoint has that role in a sweep among lengths.
+            row.roles += [Role(Kind.BASELINE, "plain") for role in row.roles if role.title == LAST]
+        winner = verdict.winner
+        weights = self.pool.weights(winner)
+        self.chosen = {
+            "std": self._std_like(winner),
+            "at": winner.point.at,
+            "options": {},
+            "weights": weights,
+        }
+
+    def _std_like(self, winner: Average) -> float | None:
+        mixture = winner.point.length
+        if not isinstance(mixture, MixedProfile):
+            return winner.point.std
+        line = timelines_of(self.pool, soup=False)[0]
+        first, *_, last = (line.times.index(time) for time, _ in mixture.coefficients)
+        return line.power(line.std_of(first, last), last).point.std

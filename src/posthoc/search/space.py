@@ -11,6 +11,7 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import Point, in_group
 from posthoc.ema.profiles import PLAIN
 from posthoc.errors import PosthocError, suggestion
+from posthoc.report.record import Kind, Role
 from posthoc.tasks.settings import Range
 from posthoc.units import format_count
 
@@ -139,8 +140,7 @@ class Space:
     axes: tuple[Axis, ...]
     usual: Values
     """What a user would take without a search, for the axes that have such a value."""
-    baselines: dict[str, Candidate] = field(default_factory=dict)
-    """By their roles."""
+    baselines: dict[Role, Candidate] = field(default_factory=dict)
     plain_times: tuple[int, ...] = ()
     groups: tuple[str, ...] = ()
     most_calls: int | None = None
@@ -198,11 +198,14 @@ def length_axis(snapshots: SnapshotSet, stds: Sequence[float] | None) -> Axis:
     return Axis(LENGTH, (*([PLAIN] if snapshots.plain_times else []), *sorted(set(stds))))
 
 
-def baselines_of(snapshots: SnapshotSet) -> dict[str, Point]:
+def baselines_of(snapshots: SnapshotSet) -> dict[Role, Point]:
     """The weights that a user would have without a search."""
     last = snapshots.times[-1]
-    plain = {"plain": Point(PLAIN, last)} if last in snapshots.plain_times else {}
-    return plain | {f"tracked {std:g}": Point(std, last) for std in snapshots.stds}
+    tracked = {Role(Kind.SHIPPED, f"tracked {std:g}"): Point(std, last) for std in snapshots.stds}
+    if last not in snapshots.plain_times:
+        return tracked
+    # Where there are averages, they are the safer choice.
+    return {Role(Kind.CAUTIOUS if tracked else Kind.SHIPPED, "plain"): Point(PLAIN, last)} | tracked
 
 
 def snap_times(wanted: Iterable[float], available: Sequence[int]) -> tuple[int, ...]:

@@ -33,17 +33,31 @@ def _checksum(name: str, rows: Tensor) -> str:
     return digest(name, str(rows.dtype), tuple(rows.shape), weights_hash({"rows": rows}))
 
 
+class StaleScores(Exception):
+    """A stored score is not what scoring gives now."""
+
+
 class RowStore:
     """Rows 0, 1, 2, ... of any number of named series. Every rank calls it; rank 0 keeps the files."""
 
-    def __init__(self, folder: Path | None, identity: Any = None) -> None:
-        """Without a folder the rows stay in memory. Those stored under another `identity` are deleted."""
+    def __init__(self, folder: Path | None, identity: Any = None, is_known: bool = True) -> None:
+        """Without a folder the rows stay in memory. Those stored under another `identity` are deleted.
+
+        `is_known` says that the identity covers all that the rows depend on. If not, as with the user's own
+        code, an earlier sweep's rows are checked by computing some again.
+        """
+        self.is_known = is_known
+        self.has_reused = False
+        """Whether it has given out rows of an earlier sweep."""
+        self._made: set[str] = set()
+        self._checked: set[Any] = set()
         self._memory: dict[str, Tensor] = {}
         self._folder, self._identity = folder, _digest([_FORMAT, identity])
         self._delete(keep=self._identity[:8])
 
     def clear(self) -> None:
         """Delete the entries, and the folder if nothing else is in it."""
+        self.has_reused = False
         self._delete(keep=None)
         if self._folder and distributed.rank() == 0:
             with suppress(OSError):
@@ -81,14 +95,35 @@ class RowStore:
         return start >= count
 
     def rows(self, series: Any, count: int, compute: Callable[[range], Tensor]) -> Tensor:
-        """The first `count` rows. `compute` is asked only for those that are missing."""
+        """The first `count` rows. `compute` is asked only for those that are missing.
+
+        A series that is a list starts with what names its data, and is alike for all candidates.
+        """
         pieces: list[Tensor] = []
         while (start := sum(map(len, pieces))) < count:
-            if (piece := self._read(name := self._name(series, start))) is None:
+            name = self._name(series, start)
+            piece = self._read(name)
+            if piece is None:
                 piece = compute(range(start, min(count, start + _CHUNK * distributed.world_size())))
                 self._write(name, piece)
+                self._made.add(name)
+            elif name not in self._made:
+                self.has_reused = True
+                if not self.is_known:
+                    self._check(piece, _digest([series[0], start]), range(start, start + len(piece)), compute)
+                    self._made.add(name)
             pieces.append(piece)
         return torch.cat(pieces)[:count]
+
+    def _check(self, piece: Tensor, data: str, numbers: range, compute: Callable[[range], Tensor]) -> None:
+        """Compute again the first piece of each stretch of the data, and any that failed to give numbers."""
+        if data in self._checked and piece.isfinite().all():
+            return
+        again = compute(numbers)
+        if again.shape != piece.shape or not torch.allclose(again, piece, equal_nan=True):
+            raise StaleScores
+        if piece.isfinite().all():
+            self._checked.add(data)
 
     def _read(self, name: str) -> Tensor | None:
         if self._folder is None:

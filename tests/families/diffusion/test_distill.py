@@ -12,8 +12,10 @@ from posthoc.errors import PosthocWarning
 from posthoc.families.diffusion.distill_loss import clipped, log_contrast, student_sigmas
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.open import open_run
-from posthoc.search.engine import Outcome
-from posthoc.search.space import Candidate, Space
+from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.scoring.outcome import Outcome
+from posthoc.search.space import Candidate
+from posthoc.search.sweep import Shortlist
 from posthoc.search.verdict import decide
 from posthoc.seeding import Noise
 from posthoc.training.folder import RunFolder
@@ -127,7 +129,9 @@ def test_the_sweep_shows_the_teacher_at_both_costs(cli, student, teacher):
 def test_another_model_cannot_win_however_good():
     own, other = Candidate(Point(0.05, 8), calls=4), Candidate(BASE, calls=4, other="teacher")
     scores = {own: Outcome(Estimate(9.0)), other: Outcome(Estimate(1.0))}
-    verdict = decide(Space((), {}, {"teacher": other}), {"search": own}, lambda some: map(scores.get, some))
+    verdict = decide(
+        Shortlist({CHOICE: own, Role(Kind.OTHER, "teacher"): other}), lambda some: map(scores.get, some)
+    )
     assert verdict.curve == [own] and "no better than the teacher" in verdict.notes[0]
 
 

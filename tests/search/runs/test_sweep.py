@@ -14,6 +14,7 @@ from posthoc.metrics.standard import Loss
 from posthoc.models.open import load, open_run
 from posthoc.search.runs.sweep import RunSweep, sweep_run
 from posthoc.search.space import Candidate
+from posthoc.search.sweep import Workplace
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -160,11 +161,11 @@ def test_changed_snapshots_and_damaged_entries_are_scored_again(cli, run, drawn)
     assert scores(swept(cli, run, *small)) == first
     drawn.clear()
     swept(cli, run, *small)
-    assert not drawn
+    assert drawn == list(range(8))  # Only the written winner.
     for path in sorted((run / "snapshots").iterdir())[4:8]:
         path.unlink()
     swept(cli, run, *small)
-    assert drawn
+    assert len(drawn) > 2 * 8
 
 
 def test_a_users_files_outlive_a_second_sweep(cli, run, tmp_path):
@@ -219,7 +220,7 @@ def test_any_metric_of_losses_leaves_the_sampler_out_of_the_search(run):
     class OwnLoss(Loss):
         name = "own-loss"
 
-    axes = RunSweep.prepare(open_run(run), metric=OwnLoss()).space.axes
+    axes = RunSweep(open_run(run), metric=OwnLoss()).space.axes
     assert [axis.name for axis in axes] == ["EMA length", "stopping point"]
 
 
@@ -233,14 +234,15 @@ def test_a_separate_guide_is_searched(cli, run, tmp_path):
     load(run, at=192).save(tmp_path / "weak")
     record = swept(cli, run, f"sweep.guide={tmp_path / 'weak'}", "sweep.guidance=1,3")
     assert {row["settings"]["guidance"] for row in record["rounds"][0]} == {1, 3}
-    trials = RunSweep.prepare(open_run(run, [f"sweep.guide={tmp_path / 'weak'}"])).trials(None)
-    guided = trials.model(Candidate(Point(0.1, 1536), (("guidance", 3.0),))).sample(range(4))
+    sweep = RunSweep(open_run(run, [f"sweep.guide={tmp_path / 'weak'}"]))
+    sweep.prepare(Workplace(None, None))
+    guided = sweep.trials.model(Candidate(Point(0.1, 1536), (("guidance", 3.0),))).sample(range(4))
     assert torch.equal(guided, load(run, std=0.1, guide=tmp_path / "weak").sample(range(4), guidance=3))
 
 
 def test_a_group_takes_its_own_length(run):
     opened = open_run(run, ["sweep.groups=true"])
-    assert {"unet.enc", "unet.dec"} <= set(RunSweep.prepare(opened).space.groups)
+    assert {"unet.enc", "unet.dec"} <= set(RunSweep(opened).space.groups)
     mixed = opened.model(Point(0.05, 1536, (("unet.enc", 0.2),))).task.main.state_dict()
     short, long = opened.snapshots.many([(0.05, 1536), (0.2, 1536)])
     for name, tensor in mixed.items():

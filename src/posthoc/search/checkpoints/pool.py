@@ -1,6 +1,8 @@
 """The candidates of a sweep of checkpoints, and their weights, in memory or in the inputs' own form."""
 
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -8,8 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.opening import open_checkpoint
+from posthoc.ema.output_files import identity_of
 from posthoc.ema.point import Point, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.ema.snapshots import Snapshot
@@ -24,6 +29,7 @@ from posthoc.weights.tensors import read_entries
 
 SOUP = -1
 """As a candidate's run: all runs together, with their checkpoints numbered from 1."""
+_NARROW = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,16 @@ class Pool:
     """The weights that a full fine-tune started from."""
     statistics: dict[Average, Weights] = field(default_factory=dict)
     """Of the recomputed candidates, by stored names."""
+
+    def __post_init__(self) -> None:
+        snapshots = [snapshot for run in (*self.runs, self.form) if run for snapshot in run.snapshots]
+        self._identities = {snapshot.path: identity_of(snapshot) for snapshot in snapshots}
+
+    def key(self, one: Average) -> list[Any]:
+        """What its weights are made of. It stays the same when other checkpoints come or go."""
+        parts = [[self._identities[path], share] for path, share in self.shares(one).items()]
+        form = self._identities[self.like.path] if self._is_lent_a_form(one) else None
+        return [parts, form, one.strength, one.recomputed]
 
     @property
     def like(self) -> Snapshot:
@@ -175,7 +191,36 @@ class Pool:
         }
 
     def weights(self, one: Average) -> Weights:
+        """In float32 or better, by the names that their model takes."""
         return self.loadable(self._stored(one))
+
+    def weights_as_written(self, one: Average) -> Weights:
+        """The same, after the rounding to the checkpoints' own precision that writing them brings."""
+        latest = self.like if self._is_lent_a_form(one) else self._latest(one)
+        weights = self._stored(one)
+        for name, tensor in weights.items():
+            entry = latest.entries.get(latest.aliases.get(name, name))
+            if entry and latest.kind != "posthoc" and entry.dtype in _NARROW:
+                weights[name] = tensor.to(getattr(torch, entry.dtype)).to(tensor.dtype)
+        return self.loadable(weights)
+
+    def weights_in(self, one: Average, path: Path) -> Weights:
+        """What `weights_as_written` should be, from the file or folder that `one` was written to."""
+        run = self.form if self.form and self._is_lent_a_form(one) else self._run(one)
+        kind = run.snapshots[-1].kind
+        key = None if kind == "posthoc" else run.options.key
+        entries = open_checkpoint(path, key).entries
+        if self._is_lent_a_form(one):  # Only the tracked tensors were scored.
+            tracked = self._run(one).snapshots[-1]
+            names = self.by_stored_names(dict.fromkeys([*tracked.entries, *tracked.aliases]))
+            entries = {name: entries[name] for name in names}
+        weights = read_entries(entries)
+        narrow = [name for name, entry in entries.items() if entry.dtype in _NARROW]
+        return self.loadable(weights | {name: weights[name].float() for name in narrow})
+
+    def _latest(self, one: Average) -> Snapshot:
+        with quietly():
+            return self._run(one).targets([one.point.length], one.point.at)[0].latest
 
     def write(self, one: Average, path: Path, durable: bool = True) -> None:
         is_lent = self._is_lent_a_form(one)
@@ -190,7 +235,10 @@ class Pool:
     @contextmanager
     def written(self, one: Average, scratch: Path) -> Iterator[Path]:
         """On disk for the length of the block, exactly as it would be delivered."""
-        folder = scratch / "candidate"
+        # Each has a folder of its own: Windows keeps a file that is still mapped, and programs cache by path.
+        for kept in scratch.glob(f"candidate-{os.getpid()}-*"):
+            shutil.rmtree(kept, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"candidate-{os.getpid()}-", dir=scratch))
         try:
             self.write(one, path := folder / f"model{self.suffix}", durable=False)
             yield path

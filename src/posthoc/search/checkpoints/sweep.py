@@ -1,43 +1,49 @@
 """`posthoc.sweep_checkpoints`: from anyone's checkpoints to their best model, in their own form."""
 
+import math
 import os
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from posthoc import distributed, progress
+from posthoc import distributed, invocation, progress
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.foreign import ReadOptions
 from posthoc.ema.finding.survey import SNAPSHOTS
-from posthoc.ema.output_files import identity_of, is_output
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.families.pipelines.pipeline import Pipeline, is_pipeline
-from posthoc.search import store
-from posthoc.search.checkpoints.inputs import find_form, open_run, open_soup
-from posthoc.search.checkpoints.pool import Average, Pool
-from posthoc.search.checkpoints.steps import DEFAULT_PASSES, CheckpointSweep
-from posthoc.search.record import Record
-from posthoc.search.results import check_results_folder, write_results
-from posthoc.search.scores.base import Score
+from posthoc.report.record import CHOICE, Record
+from posthoc.report.sections import Sections
+from posthoc.search.checkpoints.baselines import shipped_anyway
+from posthoc.search.checkpoints.inputs import STATISTICS, find_form, open_run, open_soup
+from posthoc.search.checkpoints.notes import describe_checkpoints
+from posthoc.search.checkpoints.pool import SOUP, Average, Pool
+from posthoc.search.checkpoints.search import RECOMPUTED_LEADERS, CheckpointSearch
+from posthoc.search.checkpoints.timeline import timelines_of
+from posthoc.search.driver import drive
+from posthoc.search.engine import Budget
+from posthoc.search.scored import ScoredSweep, budget_for
+from posthoc.search.scores.base import Score, Trial
 from posthoc.search.scores.function import Function
 from posthoc.search.scores.table import Request
-from posthoc.search.verdict import Verdict
-from posthoc.storage.lock import sole_writer
+from posthoc.search.sweep import Shortlist, Verdict, Workplace
 from posthoc.storage.remote import localise
-from posthoc.storage.replacing import check_apart, check_output
 from posthoc.weights.adapters import ADAPTER_CONFIG
 from posthoc.weights.pretrained import MODEL_FILES
 
 __all__ = ["sweep_checkpoints"]
 
 Name = str | os.PathLike[str]
-_FEWEST_PASSES = 5
-_SCRATCH = ".sweep-scratch"
+DEFAULT_PASSES, _FEWEST_PASSES = 15, 5
+_JUDGED = 6
+"""The search's choice, the baselines and the written winner, which the budget keeps room for."""
+_PICTURED_SHARES = (0, 1 / 4, 1 / 2, 3 / 4)
 
 
+@invocation.noted
 def sweep_checkpoints(
     checkpoints: Name | Sequence[Name],
     out: Name,
@@ -59,7 +65,7 @@ def sweep_checkpoints(
     device: str = "auto",
     show: bool = True,
     **reading: Any,
-) -> Record:
+) -> dict[str, Any]:
     """Write the best checkpoint or average into `out`, in the inputs' own form. Returns `sweep.json`.
 
     Give one of `text`, `data`, `score` and `command`. A stopped sweep resumes in `out`.
@@ -82,28 +88,133 @@ def sweep_checkpoints(
     )
     if passes is not None and not _FEWEST_PASSES <= passes <= 10**6:
         raise PosthocError(f"{passes:g} passes cannot be used: the baselines alone need {_FEWEST_PASSES}.")
-    folder, base_name = Path(out), None if base is None else os.fspath(base)
+    base_name = None if base is None else os.fspath(base)
+
+    def open_score(like: Path) -> Score:
+        return request.open(like, base_name, distributed.choose_device(device))
+
     with progress.shown(show):
-        runs = _open_runs(checkpoints, soup, reading)
-        _check_out(folder, runs)
-        with _workplace(folder) as scratch:
-            pool = _pool(runs, base_name, scratch)
-            best = folder / f"best{pool.suffix}"
-            check_output(best, lambda path: (folder / "sweep.json").exists() or is_output(path))
-            scorer = request.open(pool.like.path, base_name, distributed.choose_device(device))
-            files = [[identity_of(snapshot) for snapshot in run.snapshots] for run in pool.runs]
-            identity = [files, reading, pool.base_identity, scorer.identity]
-            rows = store.RowStore(folder / store.FOLDER, identity)
-            sweep = CheckpointSweep(pool, scorer, rows, scratch)
-            verdict, record = sweep.run(sweep.budget(passes or DEFAULT_PASSES * len(runs)), soup, splits=True)
-            record |= {"best": best.name, "facts": _facts(pool, scorer, base_name, record)}
-            _write(sweep, verdict, record, best)
-            if not scorer.is_known:  # What the user's code reads may change unseen.
-                rows.clear()
-    return record
+        runs = open_runs(checkpoints, soup, reading)
+        return drive(CheckpointSweep(runs, open_score, base_name, soup, passes), Path(out)).dump()
 
 
-def _open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str, Any]) -> list[SnapshotSet]:
+class CheckpointSweep(ScoredSweep[Average]):
+    """Its candidates are checkpoints, their averages and their strengths, in the checkpoints' own form."""
+
+    splits = True
+
+    def __init__(
+        self,
+        runs: list[SnapshotSet],
+        open_score: Callable[[Path], Score],
+        base: str | None = None,
+        soup: bool = False,
+        passes: float | None = None,
+    ) -> None:
+        """`open_score` is given one of the checkpoints."""
+        self.runs, self.base, self.soup, self._open_score = runs, base, soup, open_score
+        self._most_passes = passes or DEFAULT_PASSES * len(runs)
+        self.name = runs[-1].folder.resolve().name
+        self.inputs = [snapshot.path for run in runs for snapshot in run.snapshots]
+
+    def prepare(self, work: Workplace) -> None:
+        self.scratch, self.pool = work.scratch, self.open_pool(work.scratch)
+        self.best = f"best{self.pool.suffix}"
+        score = self._open_score(self.pool.like.path)
+        reading = [self.runs[0].options.key, self.runs[0].options.tensorwise]
+        self.use(score, work.store([reading, self.pool.base_identity, score.identity], score.is_known))
+
+    def open_pool(self, scratch: Path | None) -> Pool:
+        assert scratch
+        return _pool(self.runs, self.base, scratch)
+
+    @property
+    def recomputes(self) -> bool:
+        return self.score.statistics_cost is not None and self.pool.has_statistics
+
+    def cost(self) -> str:
+        data = f"\nScored on: {self.score.data}" if self.score.data else ""
+        return f"The sweep takes up to {self._most_passes:g} passes over the validation data.{data}"
+
+    def budget(self) -> Budget:
+        """What the passes leave for the search."""
+        score = self.score
+        if score.examples is None:
+            return budget_for(score, int(self._most_passes) - (1 if self.scratch else 0))
+        judging = _JUDGED * (score.examples - score.searched)
+        statistics = (RECOMPUTED_LEADERS + 1) * (score.statistics_cost or 0) if self.recomputes else 0
+        left = int(self._most_passes * score.examples) - judging - statistics
+        return budget_for(score, max(left, 3 * score.searched))
+
+    def search(self) -> Shortlist[Average]:
+        strategy = CheckpointSearch(
+            self.pool, self.measure, self.budget(), soup=self.soup, recompute=self.recomputes
+        )
+        shortlist = cast(Shortlist[Average], strategy.run())
+        shortlist.roles |= shipped_anyway(self.pool, self.soup)
+        return shortlist
+
+    def trial(self, candidate: Average) -> Trial:
+        self._recompute(candidate)
+        written = partial(self.pool.written, candidate, self.scratch) if self.scratch else None
+        return Trial(candidate, partial(self.pool.weights_as_written, candidate), written)
+
+    def _recompute(self, one: Average) -> None:
+        """Measure its BatchNorm statistics, if it has new ones and they are not there yet."""
+        if one.recomputed and one not in self.pool.statistics:
+            state = self.score.statistics(self.trial(replace(one, recomputed=False)))
+            stored = self.pool.by_stored_names(state)
+            kept = {name: stored[name].detach().cpu().clone() for name in stored if name.endswith(STATISTICS)}
+            if not kept:
+                raise PosthocError("recompute returned none of the checkpoints' BatchNorm statistics.")
+            self.pool.statistics[one] = kept
+
+    def key(self, candidate: Average) -> Any:
+        return self.pool.key(candidate)
+
+    def write(self, winner: Average, path: Path) -> None:
+        self._recompute(winner)  # A resumed sweep has not done that yet.
+        self.pool.write(winner, path)
+        self.score.complete(path)
+
+    def delivered(self, winner: Average, path: Path) -> Trial:
+        weights = partial(self.pool.weights_in, winner, path)
+        return Trial(path, weights, partial(nullcontext, path), is_delivered=True)
+
+    def row(self, candidate: Average) -> dict[str, Any]:
+        row = candidate.record()
+        if candidate.run == SOUP:  # Its checkpoints go by numbers that mean nothing outside the pool.
+            del row["coefficients"]
+            row["at"] = None
+        return row
+
+    def describe(self, verdict: Verdict[Average], record: Record) -> None:
+        pool, score = self.pool, self.score
+        describe_checkpoints(pool, verdict, record, score.statistics_cost is not None)
+        recomputed = (score.statistics_cost or 0) * len(pool.statistics)
+        record.passes = self.passes + recomputed / (score.examples or 1)
+        runs = [
+            f"{len(run.snapshots):,} in {run.folder}, up to {run.times[-1]:,} {run.unit}" for run in pool.runs
+        ]
+        facts = {"Checkpoints": "; ".join(runs), "Base": self.base, "Scored on": score.data}
+        facts["Cost"] = f"{record.passes:.3g} passes over the validation data"
+        record.facts |= {title: fact for title, fact in facts.items() if fact}
+
+    def sections(self, verdict: Verdict[Average], record: Record) -> Sections:
+        sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}
+        others = {role.title: one for role, one in sound.items() if role != CHOICE}
+        line = timelines_of(self.pool, self.soup)[0]
+        along = [line.single(int(share * line.last)) for share in _PICTURED_SHARES]
+        shown = {
+            "The winner and the baselines, on the same seeds": {"winner": verdict.winner, **others},
+            "Along the run": {str(one): one for one in along},
+        }
+        trials = {one: self.trial(one) for row in shown.values() for one in row.values()}
+        rows = {title: {caption: trials[one] for caption, one in row.items()} for title, row in shown.items()}
+        return Sections(self.score.gallery(rows))
+
+
+def open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str, Any]) -> list[SnapshotSet]:
     known = [field.name for field in fields(ReadOptions)]
     if unknown := min(reading.keys() - known, default=None):
         raise PosthocError(f"sweep_checkpoints takes no '{unknown}'.{suggestion(unknown, known)}")
@@ -117,32 +228,6 @@ def _open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str
     for run in runs:  # From here on a checkpoint's place is fixed, so none may drop out.
         run.options = replace(run.options, skip_bad=None) if run.snapshots[0].origin else run.options
     return runs
-
-
-def _check_out(folder: Path, runs: Sequence[SnapshotSet]) -> None:
-    check_results_folder(folder)
-    inputs = [snapshot.path for run in runs for snapshot in run.snapshots]
-    for path in dict.fromkeys([folder / "best", *folder.glob("best.*")]):
-        check_apart(path, inputs)
-
-
-@contextmanager
-def _workplace(folder: Path) -> Iterator[Path]:
-    """Holds the folder's lock, and gives a place for candidates on the disk that the result goes to."""
-    scratch, is_new = folder / _SCRATCH, not folder.exists()
-    try:
-        with sole_writer(folder):
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir()
-            try:
-                yield scratch
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
-    except PosthocError:
-        with suppress(OSError):
-            if is_new and [path.name for path in folder.iterdir()] in ([], [".lock"]):
-                shutil.rmtree(folder)
-        raise
 
 
 def _pool(runs: list[SnapshotSet], base: str | None, scratch: Path) -> Pool:
@@ -161,24 +246,3 @@ def _pool(runs: list[SnapshotSet], base: str | None, scratch: Path) -> Pool:
     if base and not pool.has_strength and not (pool.like.path / ADAPTER_CONFIG).is_file():
         warn(f"{base} shares no tensor with the checkpoints, so the distance from it is not searched.")
     return pool
-
-
-def _facts(pool: Pool, score: Score, base: str | None, record: Record) -> dict[str, str]:
-    runs = [
-        f"{len(run.snapshots):,} in {run.folder}, up to {run.times[-1]:,} {run.unit}" for run in pool.runs
-    ]
-    facts = {"Checkpoints": "; ".join(runs), "Base": base, "Scored on": score.data}
-    facts["Cost"] = f"{record['passes']:.3g} passes over the validation data"
-    return {title: fact for title, fact in facts.items() if fact}
-
-
-def _write(sweep: CheckpointSweep, verdict: Verdict, record: Record, best: Path) -> None:
-    winner = verdict.winner
-    assert isinstance(winner, Average)
-
-    def write(path: Path) -> None:
-        sweep.trial(winner)  # A resumed sweep has not recomputed its statistics yet.
-        sweep.pool.write(winner, path)
-        sweep.score.complete(path)
-
-    write_results(best, write, record, sweep.pool.runs[-1].folder, sweep.gallery(verdict))

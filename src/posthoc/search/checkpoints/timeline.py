@@ -12,7 +12,7 @@ from posthoc.ema.point import Point
 from posthoc.ema.profiles import PLAIN, MixedProfile, Profile
 from posthoc.ema.ranking import worst_first
 from posthoc.errors import PosthocError, quietly
-from posthoc.search.checkpoints.pool import Average
+from posthoc.search.checkpoints.pool import Average, Pool
 
 SHORTEST_STD, LONGEST_STD = 0.01, 0.28
 _MOST_LISTED = 6
@@ -112,3 +112,9 @@ class Timeline:
         except PosthocError:  # None are stored, or they cannot be compared.
             return []
         return [self.times.index(snapshot.time) for snapshot in reversed(ranked)]
+
+
+def timelines_of(pool: Pool, soup: bool) -> list[Timeline]:
+    """In a soup, each candidate's label names its run."""
+    titles = pool.titles if soup else [""] * len(pool.runs)
+    return [Timeline(run, number, titles[number]) for number, run in enumerate(pool.runs)]

@@ -3,10 +3,8 @@
 import json
 import os
 import shlex
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -21,29 +19,33 @@ from posthoc.ema.point import BASE
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.reference import is_statistics
-from posthoc.models.open import open_base
+from posthoc.models.open import load, open_base
 from posthoc.models.run import StoredRun, placed
-from posthoc.report.gallery import facts_of, gallery_of
+from posthoc.report.record import Column, Kind, Record, Role
+from posthoc.report.sections import Plot, Sections
 from posthoc.scoring.colours import colours_of_model
 from posthoc.scoring.evaluation import reading_options
+from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.panel import Panel, scoring_importer
 from posthoc.scoring.scorer import Scorer, check_scorable
-from posthoc.search import store
-from posthoc.search.engine import Budget, Outcome, Search
-from posthoc.search.record import Record, Recorder
-from posthoc.search.results import check_results_folder, write_results
-from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
+from posthoc.search.driver import drive
+from posthoc.search.engine import Budget, Search
+from posthoc.search.lengths import describe_search, row_with_error
+from posthoc.search.recording import rows_of
+from posthoc.search.runs.gallery import facts_of, gallery_of
+from posthoc.search.runs.sampler_space import sampler_space
 from posthoc.search.runs.stopping import Screen, screened, weights_space
 from posthoc.search.runs.trials import Trials
 from posthoc.search.space import Candidate, Space, snap_times
-from posthoc.search.verdict import Verdict, decide
-from posthoc.storage.lock import sole_writer
+from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
+from posthoc.units import format_calls, format_seconds
 
 DEFAULT_BUDGET, DEFAULT_CLIP_BUDGET = 8000, 3000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
+_ROUNDING_IN_16_BITS = 0.02
 
 
 def sweep_run(
@@ -52,32 +54,13 @@ def sweep_run(
     ref: str | None = None,
     metric: Metric | None = None,
     features: Any = None,
-) -> Record:
+) -> dict[str, Any]:
     """Write the results into `out`, by default the run, and return `sweep.json`. Every rank calls this.
 
     `ref` is the real data, in place of the run's. `metric` and `features` stand in for the config's names.
     """
-    folder, began = out or run.folder.path, monotonic()
-    _check_out(run, folder)
-    # A run that cannot be written to cannot change under the sweep either.
-    home = run.folder.path if os.access(run.folder.path, os.W_OK) else folder
-    with ExitStack() as stack:
-        sweep = RunSweep.prepare(run, ref, metric, features)
-        for path in dict.fromkeys([home.resolve(), folder.resolve()]):
-            distributed.on_rank0(partial(stack.enter_context, sole_writer(path)))
-        trials = sweep.trials(home / store.FOLDER)
-        search, screen = sweep.search(trials)
-        verdict = sweep.verdict(search, trials)
-        record = sweep.record(search, screen, verdict, folder)
-        gallery = gallery_of(trials, search.space, verdict)
-        winner, metrics = _with_scores(trials.model(verdict.winner), record), run.folder.read_metrics()
-        record |= sweep.colours(winner)
-        record["seconds"] = round(monotonic() - began, 1)
-
-        distributed.on_rank0(
-            lambda: write_results(folder / "best", winner.save, record, run.folder.path, gallery, metrics)
-        )
-    return record
+    folder = out or run.folder.path
+    return drive(RunSweep(run, folder, ref, metric, features), folder).dump()
 
 
 def check_sweep(
@@ -100,38 +83,18 @@ def _budget_of(config: SweepConfig, model: Model) -> Budget:
     return Budget(config.budget or usual, FEWEST_IMAGES)
 
 
-def _check_out(run: StoredRun, out: Path) -> None:
-    own = (run.folder.snapshots, run.folder.checkpoints, run.folder.frozen, run.folder.best)
-    if any(out.resolve().is_relative_to(path.resolve()) for path in own):
-        raise PosthocError(f"{out} lies inside a part of the run. Choose another --out.")
-    check_results_folder(out, run.folder.path)
+class RunSweep(Sweep[Candidate]):
+    """Its candidates are a run's lengths, stopping points, samplers and guides."""
 
-
-def _with_scores(model: Model, record: Record) -> Model:
-    row = record["winner"]
-    scores = {"metric": record["metric"]["title"], "score": row["score"], "scored_on": row["samples"]}
-    return replace(model, origin=model.origin | scores | {"groups": row["groups"]})
-
-
-@dataclass
-class RunSweep:
-    """The steps of `sweep_run`."""
-
-    run: StoredRun
-    config: SweepConfig
-    data: Data | None
-    """None where `config.reference` stands in for it."""
-    panel: Panel
-    space: SamplerSpace
-    budget: Budget
-    guide: Model | None
-    others: dict[str, Model]
-
-    @classmethod
-    def prepare(
-        cls, run: StoredRun, ref: str | None = None, metric: Metric | None = None, features: Any = None
-    ) -> "RunSweep":
-        """Check all that can be checked without sampling."""
+    def __init__(
+        self,
+        run: StoredRun,
+        folder: Path | None = None,
+        ref: str | None = None,
+        metric: Metric | None = None,
+        features: Any = None,
+    ) -> None:
+        """Check all that can be checked without sampling. `folder` is where the results will go."""
         config, data = _config_and_data(run, ref)
         model = run.template.with_settings(precision=config.precision or run.template.precision)
         check_scorable(config, data, model.task)
@@ -146,39 +109,74 @@ class RunSweep:
         panel.check()
         offered = model.task.other_models()
         others = {role: placed(other, run.device) for role, other in offered.items()}
-        compared = {role: Candidate(BASE, calls=other.calls, other=role) for role, other in others.items()}
-        space = replace(space, baselines=space.baselines | compared)
-        return cls(run, config, data, panel, space, budget, guide, others)
+        compared = {
+            Role(Kind.OTHER, role): Candidate(BASE, calls=other.calls, other=role)
+            for role, other in others.items()
+        }
+        self.run, self.config, self.data, self.panel, self.budget = run, config, data, panel, budget
+        self.space = replace(space, baselines=space.baselines | compared)
+        self.guide, self.others = guide, others
+        self.folder, self.home = folder or run.folder.path, run.folder.path
+        self.name, self.judged = run.folder.path.resolve().name, config.final_images
+        self.metric = Column(**panel.describe(), lower_is_better=panel.sign == 1)
+        if model.precision != "fp32":  # 16-bit arithmetic differs with the size of a batch.
+            self.rounding = _ROUNDING_IN_16_BITS
 
-    def trials(self, cache: Path | None) -> Trials:
+    def prepare(self, work: Workplace) -> None:
         self.run.keep_weights(self.config.memory)
-        identity = distributed.on_rank0(self.run.fingerprint)
-        return Trials(self.run, self.panel, store.RowStore(cache, identity), self.guide, self.others)
+        store = work.store(distributed.on_rank0(self.run.fingerprint))
+        self.trials = Trials(self.run, self.panel, store, self.guide, self.others)
 
-    def search(self, trials: Trials) -> tuple[Search, Screen]:
-        """The search, ready to run, and the held-out losses that narrowed it."""
-        config, space, panel = self.config, self.space, self.panel
-        screen: Screen = {}
+    def cost(self) -> str:
+        config = self.config
+        limit = format_seconds(config.time_limit) if config.time_limit else f"{self.budget.total:,} samples"
+        calls = f" of up to {format_calls(self.space.most_calls)}" if self.space.most_calls else ""
+        return (
+            f"The search takes up to {limit}. Then {len(self.space.baselines)} baselines and a few finalists "
+            f"get {config.final_images:,} fresh samples each{calls}."
+        )
+
+    def plan(self) -> Search:
+        """The search, ready to run. Held-out losses may have narrowed it."""
+        config, panel, trials = self.config, self.panel, self.trials
+        space: Space = self.space
+        self._screen: Screen = {}
         if not panel.by_loss and config.screen_images > 1 and panel.scorer.held_out is not None:
-            space, screen = screened(space, lambda some: trials.screen(some, config.screen_images))  # type: ignore[assignment]
+            space, self._screen = screened(space, lambda some: trials.screen(some, config.screen_images))
         # On the search's few samples, a limit as tight as the final one would only add noise.
-        self._set_limits(trials, list(space.baselines.values())[:1])
-        return Search(space, trials.measure, self._fitted_budget(trials)), screen
+        self._set_limits(list(space.baselines.values())[:1])
+        return Search(space, trials.measure, self._fitted_budget())
 
-    def verdict(self, search: Search, trials: Trials) -> Verdict:
-        def judge(finalists: Any) -> list[Outcome]:
-            return list(progress.each(trials.final(finalists), "finalists", len(finalists)))
+    def search(self) -> Shortlist[Candidate]:
+        self._search = self.plan()
+        shortlist = self._search.run()
+        self._set_limits(self.space.baselines.values())
+        described = self.panel.describe_figures()
+        self.figures = {name: Column.model_validate(about) for name, about in described.items()}
+        return shortlist
 
-        finalists = search.run()
-        self._set_limits(trials, search.space.baselines.values())
-        return decide(search.space, finalists, judge)
+    def judge(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
+        return self.trials.final(candidates)
 
-    def _set_limits(self, trials: Trials, baselines: Iterable[Candidate]) -> None:
+    def write(self, winner: Candidate, path: Path) -> None:
+        (outcome,) = self.judge([winner])
+        model, score = self.trials.model(winner), self.panel.sign * outcome.value
+        scores = {"metric": self.metric.title, "score": score, "scored_on": self.judged}
+        model = replace(model, origin=model.origin | scores | {"groups": dict(winner.point.groups)})
+        distributed.on_rank0(lambda: model.save(path))
+
+    def rescore(self, winner: Candidate, path: Path) -> Outcome:
+        return self.trials.final_of(load(path, device=str(self.run.device)))
+
+    def row(self, candidate: Candidate) -> dict[str, Any]:
+        return row_with_error(self.run.snapshots, candidate)
+
+    def _set_limits(self, baselines: Iterable[Candidate]) -> None:
         if self.panel.guards:
             own = [one for one in baselines if one.point != BASE]
-            self.panel.set_limits(progress.each(trials.final(own), "baselines", len(own)))
+            self.panel.set_limits(progress.each(self.trials.final(own), "baselines", len(own)))
 
-    def _fitted_budget(self, trials: Trials) -> Budget:
+    def _fitted_budget(self) -> Budget:
         """In whole rounds of the classes or the held-out items, and within the time limit."""
         config, panel, space = self.config, self.panel, self.space
         unit = len(panel.scorer.held_out or ()) if panel.by_loss else len(panel.model.task.spec.classes)
@@ -186,7 +184,7 @@ class RunSweep:
         if (limit := config.time_limit) is None:
             return budget
         usual = space.costed(self.run.point(), {})
-        speed, began = trials.speed(space.at_cost(usual, space.most_calls) or usual), monotonic()
+        speed, began = self.trials.speed(space.at_cost(usual, space.most_calls) or usual), monotonic()
         affordable = max(int(limit * speed), 2 * FEWEST_IMAGES)
         return replace(
             budget,
@@ -194,33 +192,39 @@ class RunSweep:
             expired=lambda: distributed.gather_objects(monotonic() - began > limit)[0],
         )
 
-    def record(self, search: Search, screen: Screen, verdict: Verdict, folder: Path) -> Record:
-        panel, recorder = self.panel, Recorder(self.run.snapshots, self.panel.sign)
-        record = recorder.record(search, verdict, panel.describe(), self.config.final_images, fresh=True)
-        by_label = {row["label"]: row for row in record["final"]}
-        return record | {
-            "notes": record["notes"] + self._cautions(),
-            "screen": list(Recorder(self.run.snapshots).rows(screen, None).values()),
-            "figures": panel.describe_figures(),
-            "meanings": panel.model.task.meanings(),
-            "most_calls": self.space.most_calls,
-            "curve": [by_label[str(candidate)] for candidate in verdict.curve],
-            "run": os.path.relpath(self.run.folder.path.resolve(), folder.resolve()),
-            "sample": panel.model.settings.model_dump(mode="json") | {"precision": panel.model.precision},
-            "guide_model": self.config.guide,
-            "facts": facts_of(self.run, self.data),
-            "command": self._command(verdict.winner, folder),
-        }
+    def describe(self, verdict: Verdict[Candidate], record: Record) -> None:
+        model = self.panel.model
+        describe_search(self._search, verdict.winner, record)
+        record.notes += self._cautions()
+        record.facts |= facts_of(self.run, self.data)
+        record.terms = dict(model.task.meanings())
+        record.screen = list(rows_of(self, self._screen, None, sign=1).values())
+        record.command = self._command(verdict.winner, self.folder)
+        record.details.update(
+            most_calls=self.space.most_calls,
+            run=os.path.relpath(self.run.folder.path.resolve(), self.folder.resolve()),
+            sample=model.settings.model_dump(mode="json") | {"precision": model.precision},
+            guide_model=self.config.guide,
+        )
+        if colours := self._colours(self.trials.model(verdict.winner)):
+            record.colour_similarity = colours
 
-    def colours(self, winner: Model) -> Record:
-        """For a model of clips, the record's colour similarity."""
+    def sections(self, verdict: Verdict[Candidate], record: Record) -> Sections:
+        return Sections(gallery_of(self.trials, self._search.space, verdict), plots=[self._training_plots])
+
+    def _training_plots(self) -> Iterator[Plot]:
+        from posthoc.report.plots import training_plots  # matplotlib takes half a second to import
+
+        return training_plots(self.run.folder.read_metrics())
+
+    def _colours(self, winner: Model) -> dict[str, Any] | None:
+        """For a model of clips, its colour similarity."""
         count = min(self.config.final_images, _COLOUR_CLIPS)
         try:
-            colours = colours_of_model(winner, self.panel.scorer, count, _COLOUR_CLIPS)
+            return colours_of_model(winner, self.panel.scorer, count, _COLOUR_CLIPS)
         except PosthocError as error:  # Such as an overflow in longer clips, which must not cost the search.
             warn(f"the report lacks colour similarity: {error}")
-            return {}
-        return {"colour_similarity": colours} if colours else {}
+            return None
 
     def _cautions(self) -> list[str]:
         panel = self.panel

@@ -13,9 +13,9 @@ from posthoc import distributed
 from posthoc.errors import quietly
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.run import StoredRun
+from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.panel import Panel
 from posthoc.scoring.scorer import SEARCH_SEEDS
-from posthoc.search.engine import Outcome
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore
 from posthoc.storage.hashing import weights_fingerprint
@@ -96,6 +96,14 @@ class Trials:
 
     def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
         return self._outcomes(candidates, range(self.panel.config.final_images), final=True)
+
+    def final_of(self, model: Model) -> Outcome:
+        """As `final`, for a model that was opened from a file. Nothing is stored, and nothing reused."""
+        panel, seeds = self.panel, range(self.panel.config.final_images)
+        if panel.by_loss:
+            return panel.outcome(panel.scorer.losses(model, seeds), seeds, final=False)
+        features = panel.scorer.features(model, seeds, *panel.judges(final=False), lenient=True)
+        return panel.outcome(features, seeds, final=False)
 
     def screen(self, candidates: Sequence[Candidate], count: int) -> dict[Candidate, Outcome]:
         """By held-out loss, at the price of one network call a sample."""

@@ -1,6 +1,6 @@
 """What every score looks like from outside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,18 +9,24 @@ from typing import Any
 from torch import Tensor
 
 from posthoc.ema.point import Weights
-from posthoc.report.gallery import Gallery
+from posthoc.metrics.estimate import Estimate
+from posthoc.report.sections import Gallery
 
 FEWEST_EXAMPLES = 12
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One candidate, in whichever way a score takes it. Neither is made until it is asked for."""
+    """One candidate, in whichever way a score takes it. None is made until it is asked for."""
 
+    key: Hashable
+    """Equal for two trials of the same weights."""
     weights: Callable[[], Weights]
+    """By the names that their model takes, with the values that would be delivered."""
     written: Callable[[], AbstractContextManager[Path]] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    is_delivered: bool = False
+    """Whether this is the written winner, which is to be opened anew, by its format's own loader."""
 
     def on_disk(self) -> AbstractContextManager[Path]:
         assert self.written, "only a sweep with a folder for its results writes candidates"
@@ -61,6 +67,11 @@ class Score:
 
     def confirm(self, trial: Trial) -> Tensor:
         raise NotImplementedError
+
+    def estimate(self, rows: Tensor) -> tuple[Estimate, dict[str, Estimate]]:
+        """The score and the `figures` of some examples, from a row for each. By default, their means."""
+        own, *others = map(Estimate.mean_of, rows.T.numpy())
+        return own, dict(zip(self.figures, others, strict=True))
 
     def statistics(self, trial: Trial) -> Weights:
         """BatchNorm's buffers as data gives them under these weights, by the model's names."""

@@ -20,7 +20,8 @@ from posthoc.families.pipelines.pipeline import library
 from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed
-from posthoc.report.gallery import Gallery, asked_of, real_images
+from posthoc.report.sections import Gallery
+from posthoc.scoring.real_pictures import asked_of, real_images
 from posthoc.scoring.scorer import Scorer
 from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.search.scores.pretrained import peft_errors

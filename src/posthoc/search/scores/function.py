@@ -53,6 +53,7 @@ class FunctionScore(Score):
             )
         self._score, self._confirm, self._recompute = score, confirm, recompute
         self.name = self.title = getattr(score, "__name__", "score").replace("<lambda>", "score")
+        self.data = f"what the function {self.name} reads"
         self.maximize, self.examples, self.confirms = maximize, examples, confirm is not None
         self.statistics_cost = 0 if recompute else None
         self.identity = [*map(_code_of, (score, confirm, recompute)), examples]

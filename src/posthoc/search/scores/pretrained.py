@@ -76,6 +76,8 @@ class Pretrained:
         return network.to(self._device)
 
     def open(self, trial: Trial) -> Any:
+        if trial.is_delivered:
+            self._adapted = None
         with trial.on_disk() as path:
             if not self._adapter:
                 return self._network(path)

@@ -1,36 +1,21 @@
 """What a run's report shows beside the scores: facts of the run, real images, and same-seed samples."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from posthoc.data.sets.views import for_scoring
 from posthoc.data.sources import Data
-from posthoc.data.types import Batch
 from posthoc.media.images import shown_like
-from posthoc.metrics.reference import shuffled
 from posthoc.models.run import StoredRun
-from posthoc.scoring.scorer import Scorer
+from posthoc.report.record import Kind
+from posthoc.report.sections import Gallery
+from posthoc.scoring.real_pictures import asked_of, real_images
 from posthoc.search.runs.trials import Trials
 from posthoc.search.space import LENGTH, Candidate, Space
-from posthoc.search.verdict import Verdict
+from posthoc.search.sweep import Verdict
 from posthoc.units import format_calls, format_count, format_seconds
-
-_REAL_ITEMS_SEARCHED = 256
-
-
-@dataclass
-class Gallery:
-    sections: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    """Rows of pictures, by their section's title and their own caption."""
-    captions: list[str] = field(default_factory=list)
-    """The class or prompt of each place in a row."""
-    fps: float | None = None
 
 
 def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
@@ -61,14 +46,14 @@ def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
     return facts
 
 
-def gallery_of(trials: Trials, space: Space, verdict: Verdict) -> Gallery:
+def gallery_of(trials: Trials, space: Space, verdict: Verdict[Candidate]) -> Gallery:
     config, scorer, winner = trials.panel.config, trials.panel.scorer, verdict.winner
     if not config.pictures:
         return Gallery()
     sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}
-    rivals = {role: one for role, one in sound.items() if role in ("plain", "base") or one.other}
-    tracked = {role: one for role, one in sound.items() if role.startswith("tracked")}
-    rivals |= dict(list(tracked.items())[-1:])
+    shipped = [role for role in sound if role.kind is Kind.SHIPPED]
+    others = [role for role in sound if role in space.baselines and role not in shipped]
+    rivals = {role.title: sound[role] for role in (*others, *shipped[-1:])}
     shown = {
         "The winner, beside what you would have without a search": {
             _with_calls(role, one): one for role, one in {"winner": winner, **rivals}.items()
@@ -104,36 +89,3 @@ def _other_lengths(winner: Candidate, space: Space, count: int) -> dict[str, Can
         for std in lengths
         if isinstance(std, float)
     }
-
-
-def _conditions(batch: Batch, key: str | None) -> list[Any]:
-    if key is None or key not in batch:
-        return []
-    return list(batch[key]) if key == "caption" else torch.as_tensor(batch[key]).tolist()
-
-
-def asked_of(scorer: Scorer, count: int, classes: Sequence[str]) -> list[str]:
-    asked = _conditions(scorer.condition(range(count)), scorer.condition_key)
-    return [item if isinstance(item, str) else classes[item] for item in asked if not isinstance(item, list)]
-
-
-def real_images(scorer: Scorer, count: int) -> Tensor | None:
-    """Of the same class or caption as the sample in each place, where one is found."""
-    if scorer.real is None or scorer.real.spec.kind != "pixels":
-        return None
-    if scorer.takes_sources:
-        return scorer.pairs.pictures(range(count))
-    real, key = for_scoring(scorer.real), scorer.condition_key
-    wanted = _conditions(scorer.condition(range(count)), key)
-    order = shuffled(len(real))[: _REAL_ITEMS_SEARCHED if wanted else count]
-    found: dict[int, Tensor] = {}
-    for item in order:
-        batch = real.load([item])
-        (own,) = _conditions(batch, key) or [None]
-        places = [place for place in range(count) if place not in found]
-        matching = [place for place in places if not wanted or own is None or wanted[place] == own]
-        found |= dict.fromkeys(matching[:1], batch["image"][0])
-        if len(found) == count:
-            break
-    blank = torch.full_like(real.load([0])["image"][0], 255)
-    return torch.stack([found.get(place, blank) for place in range(count)])

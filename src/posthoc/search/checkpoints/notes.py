@@ -1,17 +1,13 @@
 """What `sweep.json` and the report say of a sweep of checkpoints."""
 
-import itertools
-
 from posthoc.ema.profiles import PLAIN
+from posthoc.report.record import CheckpointRow, Record, StoredFigure
 from posthoc.report.tables import with_margin
-from posthoc.search.checkpoints.objective import Objective
-from posthoc.search.checkpoints.pool import SOUP, Average, Pool
-from posthoc.search.checkpoints.search import BEST, CheckpointSearch
-from posthoc.search.record import Record, Recorder
-from posthoc.search.verdict import Verdict
+from posthoc.search.checkpoints.pool import Average, Pool
+from posthoc.search.checkpoints.search import BEST
+from posthoc.search.sweep import Verdict
+from posthoc.search.verdict import NEGLIGIBLE_GAIN
 
-_NEGLIGIBLE_GAIN = 0.001
-"""As a share of the score."""
 _TERMS = {
     "mean": "The even mean of all checkpoints in that stretch of the run.",
     "tilted": "The later checkpoints weigh more and the earliest less, even below 0, which makes up for the "
@@ -24,51 +20,37 @@ _TERMS = {
     "tracked": "A moving average that was kept during training.",
     "best checkpoint": "The best single checkpoint that the search found.",
     "base": "The model that the fine-tune started from.",
+    "std": "",
     "tie": "The difference from the winner lies within its 95% interval.",
 }
 
 
-def basic_record(search: CheckpointSearch, verdict: Verdict, objective: Objective, pool: Pool) -> Record:
-    score, winner = objective.score, verdict.winner
-    assert isinstance(winner, Average)
-    metric = {"name": score.name, "title": score.title, "meaning": score.meaning}
-    recorder = Recorder(None, objective.sign)
-    record = recorder.record(search, verdict, metric, objective.judged, objective.is_fresh)
-    rows = itertools.chain(*record["rounds"], record["final"])
-    for row in (row for row in rows if row["run"] == SOUP):
-        row.pop("coefficients")  # They go by numbers that mean nothing outside the pool.
-        row["at"] = None
-    judged = (objective.judged or 0) * len(verdict.outcomes)
-    recomputed = (score.statistics_cost or 0) * len(pool.statistics)
-    return record | {
-        "notes": _notes(verdict, pool, score.statistics_cost is not None) + record["notes"],
-        "passes": (search.spent + judged + recomputed) / (score.examples or 1),
-        "figures": dict(score.figures),
-        "terms": _TERMS,
-        "unit": pool.runs[winner.run].unit,
-        "checkpoints": _checkpoints(pool, winner),
-    }
+def describe_checkpoints(pool: Pool, verdict: Verdict[Average], record: Record, recomputes: bool) -> None:
+    record.notes[:0] = _notes(verdict, pool, recomputes)
+    record.terms |= _TERMS
+    record.unit = pool.runs[verdict.winner.run].unit
+    record.checkpoints = _checkpoints(pool, verdict.winner)
 
 
-def _checkpoints(pool: Pool, winner: Average) -> list[Record]:
+def _checkpoints(pool: Pool, winner: Average) -> list[CheckpointRow]:
     """Those of the winner's run, or of all runs that a soup could draw on."""
     shares, titles = pool.shares(winner), pool.titles
     return [
-        {
-            "name": snapshot.path.name,
-            "run": number,
-            "title": titles[number],
-            "at": snapshot.time,
-            "stored": snapshot.figure and {"name": snapshot.figure.name, "value": snapshot.figure.value},
-            "weight": shares.get(snapshot.path, 0.0),
-        }
+        CheckpointRow(
+            name=snapshot.path.name,
+            run=number,
+            title=titles[number],
+            at=snapshot.time,
+            stored=snapshot.figure and StoredFigure(name=snapshot.figure.name, value=snapshot.figure.value),
+            weight=shares.get(snapshot.path, 0.0),
+        )
         for number, run in enumerate(pool.runs)
         if winner.run == number or pool.form is None
         for snapshot in run.snapshots
     ]
 
 
-def _notes(verdict: Verdict, pool: Pool, can_recompute: bool) -> list[str]:
+def _notes(verdict: Verdict[Average], pool: Pool, can_recompute: bool) -> list[str]:
     winner, single = verdict.winner, verdict.roles.get(BEST)
     if refusal := pool.runs[0].structure.refusal:
         return [f"Only single checkpoints were tried: {refusal}"]
@@ -77,9 +59,9 @@ def _notes(verdict: Verdict, pool: Pool, can_recompute: bool) -> list[str]:
     if single is not None and sum(len(run.snapshots) for run in pool.runs) > 1:
         theirs = verdict.outcomes[single].score
         gain = theirs - verdict.outcomes[winner].score
-        if is_single or gain.value < _NEGLIGIBLE_GAIN * abs(theirs.value):
+        if is_single:
             notes.append(
-                f"Averaging gained nothing, or under {_NEGLIGIBLE_GAIN:.1%}, on the best single checkpoint, "
+                f"Averaging gained nothing, or under {NEGLIGIBLE_GAIN:.1%}, on the best single checkpoint, "
                 f"{single}. That is usual after a learning rate that decayed to 0."
             )
         elif gain.value <= (gain.margin or 0):
