@@ -79,7 +79,7 @@ def test_an_interrupted_sweep_resumes_in_its_folder(ramp, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         posthoc.sweep(ramp[0], score, times=[1], out=tmp_path)
     posthoc.sweep(ramp[0], score, times=[1], out=tmp_path)
-    assert len(calls) == 9 + 1
+    assert len(calls) == 9 + 3  # One was stopped, one checks the stored scores, and one the written winner.
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,9 @@ def test_fifteen_passes_come_close_to_the_best_of_all_windows(tmp_path, drift, e
         return loss(weights, indices) if examples else loss(weights).mean()
 
     record = sweep(run, tmp_path / "out", counted, examples=examples)
-    assert sum(seen) / SIZE == pytest.approx(record["passes"]) and record["passes"] <= 15
+    assert sum(seen) / SIZE == pytest.approx(record["passes"]) and record["passes"] <= (
+        15 if examples else 16
+    )
     assert winner_of(tmp_path / "out").square().mean() < 1.2 * best_window(run)
     shares = torch.tensor([row["weight"] for row in record["checkpoints"]])
     torch.testing.assert_close(winner_of(tmp_path / "out"), shares @ states(run))
@@ -160,7 +162,9 @@ def test_a_stopped_sweep_resumes_and_keeps_the_earlier_results(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         sweep(run, out, stopping)
     assert json.loads((out / "sweep.json").read_text()) == first
-    assert sweep(run, out, stopping)["passes"] == first["passes"] == len(calls) - 1
+    assert (
+        sweep(run, out, stopping)["passes"] == first["passes"] == len(calls) - 2
+    )  # One was stopped, and one is a check.
     with sole_writer(out), pytest.raises(PosthocError, match="another process"):
         sweep(run, out)
 
@@ -267,8 +271,8 @@ def test_a_run_takes_no_flag_of_checkpoints_and_a_users_best_stays(cli, numbers,
     (tmp_path / "ours" / "run.json").write_text("{}")
     cli("sweep", "ours", "--text", "a.txt").refused("--text is for other trainers'")
     cli("sweep", "run").refused("--out DIR")
-    (tmp_path / "best.safetensors").write_text("mine")
-    cli("sweep", "run", "--out", ".", "--score", "own_scores.py:top", "--maximize").refused(
-        "did not write it"
-    )
-    assert (tmp_path / "best.safetensors").read_text() == "mine"
+    save_file({"other": torch.zeros(2)}, theirs := tmp_path / "run" / "best.safetensors")
+    before = theirs.read_bytes()
+    score = ["--score", "own_scores.py:top", "--maximize", "--inprefix", "model"]
+    cli("sweep", "run", "--out", "run", *score).refused("Choose another --out")
+    assert theirs.read_bytes() == before

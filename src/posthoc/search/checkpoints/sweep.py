@@ -134,13 +134,14 @@ class CheckpointSweep(ScoredSweep[Average]):
 
     def cost(self) -> str:
         data = f"\nScored on: {self.score.data}" if self.score.data else ""
-        return f"The sweep takes up to {self._most_passes:g} passes over the validation data.{data}"
+        check = ", and one more to check the written winner" if self.scratch and not self.judged else ""
+        return f"The sweep takes up to {self._most_passes:g} passes over the validation data{check}.{data}"
 
     def budget(self) -> Budget:
         """What the passes leave for the search."""
         score = self.score
         if score.examples is None:
-            return budget_for(score, int(self._most_passes) - (1 if self.scratch else 0))
+            return budget_for(score, int(self._most_passes))
         judging = _JUDGED * (score.examples - score.searched)
         statistics = (RECOMPUTED_LEADERS + 1) * (score.statistics_cost or 0) if self.recomputes else 0
         left = int(self._most_passes * score.examples) - judging - statistics
