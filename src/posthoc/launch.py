@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+import posthoc
 from posthoc import distributed, progress
 from posthoc.assembly import build_averagers, build_stepper
 from posthoc.config.build import build_model
@@ -264,9 +265,11 @@ class Launch:
     def _record(
         self, run: RunFolder, model: Model, data: Data, averaged: list[str], device: torch.device
     ) -> None:
+        began_with = read_run_record(run)["release"] if run.blueprint.exists() else posthoc.__version__
         record = {
             "format": RUN_FORMAT,
             "version": RUN_VERSION,
+            "release": began_with,
             "blueprint": model.blueprint,
             "swept": [name for name in model.task.sampled_names if name in averaged],
             "data_fingerprint": data.fingerprint(),

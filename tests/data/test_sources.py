@@ -112,7 +112,7 @@ def test_a_second_start_examines_only_files_that_changed(tmp_path, monkeypatch):
     with pytest.raises(PosthocError, match=r"123\.png"):
         opened(write(folder, {"123.png": flat(123)[:40]}))
     assert len(examined) == 1
-    next((tmp_path / "cache/surveys").glob("*.npz")).write_bytes(b"damaged")
+    next((tmp_path / "cache/surveys").glob("*.npy")).write_bytes(b"damaged")
     assert opened(write(folder, {"123.png": 123})).fingerprint() == first
     monkeypatch.setenv("POSTHOC_CACHE", str(folder / "000.png"))
     assert opened(folder).fingerprint() == first

@@ -17,21 +17,13 @@ from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
 from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.registry import METRICS, metric_named
+from posthoc.migrations import spelled_out_defaults
 from posthoc.schema import Bytes, Count, Location, PositiveCount, Seconds, Section
 from posthoc.training.config import Std
 from posthoc.units import parse_count
 
 DEFAULT_STDS = (0.01, 0.025, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25)
 DEFAULT_TIMES = (0.25, 0.5, 0.75, 1.0)
-# The first release wrote these defaults into every run's config, where they would now restrict the search.
-_SPELLED_OUT = {
-    "metric": "frechet",
-    "reference_images": 10_000,
-    "stds": DEFAULT_STDS,
-    "times": DEFAULT_TIMES,
-    "guide_times": (1 / 16, 1 / 8, 1 / 4),
-    "guide_stds": (0.05, 0.10),
-}
 
 
 def _share_or_count(value: Any) -> Any:
@@ -109,14 +101,10 @@ class SweepConfig(Section):
 
     def without_old_defaults(self, chosen: Collection[str]) -> Self:
         """`chosen` has the keys that the user set."""
-        if self.guide_times is None:  # Not one of the first release's, which spelled out all its keys.
+        outdated = spelled_out_defaults(dict(self), chosen)
+        if not outdated:
             return self
-        unset = {
-            key: type(self).model_fields[key].default
-            for key, value in _SPELLED_OUT.items()
-            if getattr(self, key) == value and f"sweep.{key}" not in chosen
-        }
-        return self.replace(**unset)
+        return self.replace(**{key: type(self).model_fields[key].default for key in outdated})
 
     @model_validator(mode="after")
     def _loss_sees_no_sampler(self) -> Self:

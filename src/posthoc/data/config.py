@@ -20,6 +20,7 @@ from pydantic import (
 from posthoc.data.types import FrameRate
 from posthoc.schema import Bytes, Extended, Name, Section
 from posthoc.storage.text import decode_text
+from posthoc.units import parse_count
 
 __all__ = ["DataConfig", "SetConfig"]
 
@@ -81,6 +82,19 @@ def _within(value: float | tuple[float, float], most: float) -> float | tuple[fl
     if not all(0 < end <= most for end in (value if isinstance(value, tuple) else (value,))):
         raise ValueError(f"it is {value}, but it should be above 0 and at most {most:g}.")
     return value
+
+
+def _parse_holdout(value: Any) -> Any:
+    """A share, a percentage or a count."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if not text.endswith("%"):
+        return float(text) if re.fullmatch(r"0?\.\d+", text) else parse_count(text)
+    percent = text.removesuffix("%").strip().replace(",", ".")
+    if not re.fullmatch(r"\d{1,2}(\.\d+)?", percent):
+        raise ValueError(f"{value!r} is not a share below 100%. Write it like 10%, 0.1 or, as a count, 50.")
+    return float(f"{percent}e-2")
 
 
 def _check_encoding(name: str) -> str:
@@ -274,7 +288,7 @@ class DataConfig(_SetOptions):
     resolution: Resolution = None
     channels: Literal[1, 3, 4] | None = None
     frames: int | None = Field(None, ge=1)
-    holdout: float = Field(0, ge=0)
+    holdout: Annotated[float, BeforeValidator(_parse_holdout), Field(ge=0)] = 0
     """Items kept out of training: a share below 1, or else a count."""
     sets: dict[str, SetConfig] = Field(default_factory=dict)
     workers: int | None = Field(None, ge=0, le=256)

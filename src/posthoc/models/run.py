@@ -25,7 +25,6 @@ from posthoc.families.importing import Source
 from posthoc.storage.hashing import digest
 from posthoc.storage.remote import localise
 from posthoc.storage.stamps import stamp
-from posthoc.storage.text import read_json
 from posthoc.tasks.model import Model
 from posthoc.tasks.weights import load_weights
 from posthoc.training.folder import RunFolder
@@ -66,11 +65,7 @@ def rebuild(source: Source, **changes: Any) -> Model:
 
 def chosen_in(run: RunFolder) -> frozenset[str]:
     """The config keys that the user set when training, as opposed to the recipe."""
-    if "chosen" in (record := read_run_record(run)):
-        return frozenset(record["chosen"])
-    # The first release kept only the command line.
-    command = read_json(run.environment).get("command", []) if run.environment.exists() else []
-    return frozenset(str(word).partition("=")[0] for word in command if "=" in str(word))
+    return frozenset(read_run_record(run)["chosen"])
 
 
 class StoredRun:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from posthoc.migrations import upgraded_run
 from posthoc.storage.text import check_format, config_in, read_json
 from posthoc.training.folder import RunFolder
 
@@ -12,7 +13,7 @@ RUN_FORMAT, RUN_VERSION = "posthoc-run", 1
 def read_run_record(run: RunFolder) -> dict[str, Any]:
     record = read_json(run.blueprint)
     check_format(record, RUN_FORMAT, RUN_VERSION, run.blueprint)
-    return dict(record)
+    return upgraded_run(record, run.path)
 
 
 def summarise_run(path: Path) -> dict[str, Any]:
