@@ -12,7 +12,7 @@ from posthoc.metrics.metric import Samples
 from posthoc.metrics.reference import Reference
 from posthoc.metrics.registry import METRICS, metric_named
 
-MMD, AGREEMENT, COPIES = (METRICS[name] for name in ("mmd", "agreement", "copies"))
+MMD, AGREEMENT = METRICS["mmd"], METRICS["agreement"]
 COLOURS = ["red", "green", "blue", "grey", "pink"]
 THINGS = ["cat", "dog", "boat", "tree", "shoe", "lamp"]
 
@@ -118,14 +118,6 @@ def test_agreement_with_distinct_captions_is_retrieval_among_ten():
     assert AGREEMENT.estimate(fake, real).value == pytest.approx(AGREEMENT.of_real(real), abs=0.07)
     assert AGREEMENT.estimate(fake, real).value > 0.6
     assert AGREEMENT.estimate(wrong, real).value == pytest.approx(0.1, abs=0.05)
-
-
-def test_copies_have_an_interval():
-    real = classed(200)
-    fake = Samples(torch.cat([real.features[:10] + 0.01, classed(30).features]))
-    share = COPIES.estimate(fake, reference(real))
-    assert share.value == 0.25
-    assert share.value - share.margin > COPIES.of_real(reference(real)) == 0
 
 
 def test_what_cannot_be_scored_is_refused():

@@ -41,12 +41,3 @@ def test_precision_and_recall_follow_their_definition():
     precision, recall = pairwise.precision_recall(fake, real)
     assert (precision, recall) == pytest.approx((covered(fake, real), covered(real, fake)))
     assert precision > 0.9 > 0.7 > recall
-
-
-def test_copies_are_found_even_where_the_real_set_has_duplicates():
-    real = torch.randn(200, 32)
-    real[1] = real[0]
-    fake = torch.cat([real[:10] + 0.05 * torch.randn(10, 32), torch.randn(30, 32)])
-    finder = pairwise.CopyFinder(real)
-    assert (finder.distances(fake) < finder.limit).tolist() == [True] * 10 + [False] * 30
-    assert finder.real_share == 0.01

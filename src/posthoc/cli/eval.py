@@ -82,13 +82,17 @@ def _print(scores: dict[str, Any]) -> None:
         )
     if copies := scores["copies"]:
         say(
-            f"Near-copies of {copies['searched']:,} real images: {copies['share']:.1%} of the samples "
+            f"Copies of {copies['searched']:,} real images: {copies['share']:.1%} of the samples "
             f"(real images among themselves: {copies['real_share']:.1%}).\n"
             f"Median distance to the nearest: {copies['median_distance']:.3g} "
             f"(among themselves: {copies['real_median_distance']:.3g})."
         )
     else:
-        say("The other scores need the real images' features, which these statistics lack.")
+        say(
+            "Copies were not looked for: that needs the real pictures, and samples drawn without a given one."
+        )
+    if scores["detail"] is not None:
+        say(f"Fine detail: {scores['detail']:.0%} of the real images'.")
     if colours := scores["colour_similarity"]:
         from posthoc.report.tables import colour_table, colour_verdict
 

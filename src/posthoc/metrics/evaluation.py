@@ -1,19 +1,20 @@
 """Every score of one set of samples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from posthoc.errors import warn
-from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.frechet import Moments, frechet_distance
+from posthoc.metrics.looks import COPY_DISTANCE
 from posthoc.metrics.metric import Samples
 from posthoc.metrics.pairwise import NEIGHBOURS, precision_recall
 from posthoc.metrics.registry import METRICS
-from posthoc.metrics.standard import Copies, Frechet, copy_finder
+from posthoc.metrics.standard import Copies, Frechet
 from posthoc.metrics.statistics import PAIRED_FEATURES, Reference
 
 
@@ -40,11 +41,9 @@ def evaluate(
             of_real[name] = metric.of_real(reference)
     if note := Frechet().small_sample_note(samples, reference):
         warn(note)
-    if reference.features is not None:
-        scores["copies"] = _copies(features, reference, len(reference.features))
-        if min(len(samples), len(reference.features)) > NEIGHBOURS:
-            pair = precision_recall(features[:PAIRED_FEATURES], reference.paired)
-            scores["precision"], scores["recall"] = pair
+    scores["copies"] = _copies(samples, reference)
+    if reference.features is not None and min(len(samples), len(reference.features)) > NEIGHBOURS:
+        scores["precision"], scores["recall"] = precision_recall(features[:PAIRED_FEATURES], reference.paired)
     return {
         **scores,
         "parts": {name: _part_distance(features, reference, part) for name, part in extractor.parts.items()},
@@ -65,20 +64,20 @@ def renumbered(samples: Samples, classes: Sequence[str], reference: Reference) -
         return samples
     numbers = {name: number for number, name in enumerate(reference.classes)}
     condition = torch.tensor([numbers.get(name, -1) for name in classes])[samples.condition]
-    return Samples(samples.features, condition if (condition >= 0).all() else None)
+    return replace(samples, condition=condition if (condition >= 0).all() else None)
 
 
-def _copies(features: Tensor, reference: Reference, searched: int) -> dict[str, Any]:
-    finder = reference.once(copy_finder)
-    distances = finder.distances(features)
-    share = Estimate.mean_of(distances < finder.limit)
+def _copies(samples: Samples, reference: Reference) -> dict[str, Any] | None:
+    if samples.looks is None or reference.pictures is None:
+        return None
+    share, check = Copies().estimate(samples, reference), reference.pictures.copy_check
     return {
         "share": share.value,
         "margin": share.margin,
-        "median_distance": float(distances.median()),
-        "real_share": finder.real_share,
-        "real_median_distance": finder.real_median_distance,
-        "searched": searched,
+        "median_distance": float(samples.looks[:, COPY_DISTANCE].median()),
+        "real_share": check.real_share,
+        "real_median_distance": check.real_median_distance,
+        "searched": check.searched,
     }
 
 

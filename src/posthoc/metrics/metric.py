@@ -33,12 +33,16 @@ class Samples:
     """What `condition_of` gives for the samples' batch."""
     answers: tuple[Answers, ...] = ()
     """For a model that draws from sources. A slice of the samples has none."""
+    looks: Tensor | None = None
+    """What `RealPictures.looks` gives for the samples."""
 
     def __len__(self) -> int:
         return len(self.features)
 
     def __getitem__(self, rows: slice | Tensor) -> "Samples":
-        return Samples(self.features[rows], None if self.condition is None else self.condition[rows])
+        condition = None if self.condition is None else self.condition[rows]
+        looks = None if self.looks is None else self.looks[rows]
+        return Samples(self.features[rows], condition, looks=looks)
 
     def shares_condition_with(self, reference: Reference) -> bool:
         """Whether both sides have a condition, and of one kind."""

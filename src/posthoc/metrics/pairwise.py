@@ -18,10 +18,8 @@ from posthoc.metrics.precision import computing_in
 BLOCK_ELEMENTS = 2**22
 """Pairs at once on a CPU. Other devices need more to be kept busy."""
 NEIGHBOURS = 3
-COPY_RATIO = 1 / 3
 _SPARE_NEIGHBOURS = 4
 """Candidates beyond those wanted, in case float32 put near ties in the wrong order."""
-_REAL_IMAGES_PROBED = 2000
 
 
 def by_rows(work: Callable[..., Tensor], columns: Tensor, *rows: Tensor) -> Tensor:
@@ -107,19 +105,3 @@ def precision_recall(features: Tensor, real: Tensor) -> tuple[float, float]:
     if min(len(features), len(real)) <= NEIGHBOURS:
         raise PosthocError(f"precision and recall need more than {NEIGHBOURS} images on each side.")
     return _covered(features, real), _covered(real, features.to(real))
-
-
-class CopyFinder:
-    """A copy is nearer to a real image than a third of the median distance between real neighbours."""
-
-    def __init__(self, real: Tensor) -> None:
-        self._neighbours = _Neighbours(real)
-        among_real = self._neighbours.distances(real[:_REAL_IMAGES_PROBED], 2)
-        self.real_median_distance = float(among_real.median())
-        self.limit = COPY_RATIO * self.real_median_distance + self._neighbours.slack
-        self.real_share = float((among_real < self.limit).double().mean())
-        """Real images that near to another: the share that new real data would have."""
-
-    def distances(self, features: Tensor) -> Tensor:
-        """From each sample to its nearest real image."""
-        return self._neighbours.distances(features, 1)

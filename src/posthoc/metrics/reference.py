@@ -3,7 +3,7 @@
 import json
 import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -99,7 +99,7 @@ def _starts_with(stored: Tensor | None, rows: Tensor | None, rounding: float) ->
 def features_of(
     images: Dataset,
     items: Sequence[int],
-    extractor: Extractor,
+    extractor: Callable[[Tensor], Tensor],
     key: ConditionKey | None,
     label: str,
     batch: int = 128,
@@ -110,7 +110,7 @@ def features_of(
         loaded = images.load(part)
         features = extractor(loaded["image"])
         if not features.isfinite().all():
-            raise PosthocError(f"the '{extractor.name}' features of the {label} hold NaN or infinity.")
+            raise PosthocError(f"the features of the {label} hold NaN or infinity.")
         if key is None or (condition := condition_of(loaded, key)) is None:
             return features
         # The condition travels between ranks as more columns. float32 holds class numbers exactly.

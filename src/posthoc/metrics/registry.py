@@ -5,10 +5,11 @@ from posthoc.metrics.agreement import Agreement
 from posthoc.metrics.fit import Fit
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.mmd import Mmd
-from posthoc.metrics.standard import Copies, Frechet, Kid, Loss
+from posthoc.metrics.standard import Copies, Detail, Frechet, Kid, Loss
 
 METRICS: dict[str, Metric] = {
-    metric.name: metric for metric in (Mmd(), Frechet(), Kid(), Fit(), Loss(), Agreement(), Copies())
+    metric.name: metric
+    for metric in (Mmd(), Frechet(), Kid(), Fit(), Loss(), Agreement(), Copies(), Detail())
 }
 
 

@@ -6,8 +6,9 @@ from posthoc import distributed
 from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.frechet import frechet_estimate
+from posthoc.metrics.looks import COPY_RATIO, DETAIL
 from posthoc.metrics.metric import Metric, PairwiseMetric, Samples
-from posthoc.metrics.pairwise import CopyFinder, kernel_means, kid_estimate
+from posthoc.metrics.pairwise import kernel_means, kid_estimate
 from posthoc.metrics.statistics import Reference
 
 
@@ -46,24 +47,44 @@ def _real_kid_term(reference: Reference) -> float:
     return float(kernel_means(reference.paired).mean())
 
 
-class Copies(PairwiseMetric):
+class _OfPictures(Metric):
+    """A measure of the pictures themselves, which no feature network takes part in."""
+
+    def why_not(self, samples: Samples, reference: Reference) -> str | None:
+        if reference.pictures is None or samples.looks is None:
+            return f"'{self.name}' needs the real pictures, and a model that draws without a given one."
+        return None
+
+
+class Copies(_OfPictures):
     name = "copies"
-    meaning = "The share of samples that lie far nearer to one real image than real images lie to each other."
+    meaning = "The share of samples that repeat a training picture, but for grain, blur, a mirror or a shift."
 
     def measure(self, samples: Samples, reference: Reference) -> Estimate:
-        finder = reference.once(copy_finder)
-        return Estimate.mean_of(finder.distances(samples.features) < finder.limit)
+        assert samples.looks is not None and reference.pictures
+        return Estimate.mean_of(samples.looks[:, COPY_RATIO] < reference.pictures.copy_check.limit)
 
     def title(self, reference: Reference, extractor: Extractor | None) -> str:
-        return "near-copies"
+        return "copies"
+
+    def of_real(self, reference: Reference) -> float | None:
+        return reference.pictures.copy_check.real_share if reference.pictures else None
+
+
+class Detail(_OfPictures):
+    name = "detail"
+    meaning = "The samples' fine detail as a share of real pictures'. Below 100% is blur, and above is grain."
+    lower_is_better = False
+
+    def measure(self, samples: Samples, reference: Reference) -> Estimate:
+        assert samples.looks is not None and reference.pictures
+        return Estimate.mean_of(samples.looks[:, DETAIL] / reference.pictures.detail)
+
+    def title(self, reference: Reference, extractor: Extractor | None) -> str:
+        return "fine detail"
 
     def of_real(self, reference: Reference) -> float:
-        return reference.once(copy_finder).real_share
-
-
-def copy_finder(reference: Reference) -> CopyFinder:
-    assert reference.features is not None
-    return CopyFinder(reference.features.to(reference.device))
+        return 1.0
 
 
 class Loss(Metric):

@@ -17,6 +17,7 @@ from torch import Tensor
 from posthoc.devices import Precision
 from posthoc.errors import PosthocError
 from posthoc.metrics.frechet import Moments
+from posthoc.metrics.looks import RealPictures
 from posthoc.schema import Section
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.replacing import Inputs, check_output, replacing
@@ -67,6 +68,8 @@ class Reference:
     """The names of the class numbers."""
     device: torch.device | str = "cpu"
     """Where pairs are compared."""
+    pictures: RealPictures | None = None
+    """For what is measured on pictures themselves. A statistics file has none."""
     _kept: dict[Any, Any] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property

@@ -18,6 +18,7 @@ from posthoc.data.types import Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics import evaluation
 from posthoc.metrics.condition import condition_key
+from posthoc.metrics.features.default import judge_for
 from posthoc.metrics.features.table import FeatureChoice, spec_of
 from posthoc.metrics.metric import Samples
 from posthoc.metrics.reference import features_of, is_statistics, reference_of, shuffled, stored_reference
@@ -86,7 +87,8 @@ def evaluate(
             raise PosthocError("--resolution is for images; a model has its own.")
         else:
             model = model if frames is None else _lasting(model, frames)
-            scorer, judge = scorer_against(model, source, choice, ref_count, batch, sources)
+            scorer = scorer_for(model, source, batch, sources)
+            judge = scorer.judge(choice, source if is_statistics(source) else None, ref_count)
             _check_rates(model.task.spec.fps, scorer.real)
             seeds, classes = range(count or MODEL_IMAGES), ()
             samples = scorer.samples(scorer.features(model, seeds, judge), seeds, judge)
@@ -204,19 +206,6 @@ def scorer_for(model: Model, source: str, batch: int | None = None, sources: Nam
     return Scorer(model, open_images(source, (spec.height, spec.width), spec.frames, labels), batch)
 
 
-def scorer_against(
-    model: Model,
-    source: str,
-    choice: FeatureChoice,
-    ref_count: int | None = None,
-    batch: int | None = None,
-    sources: Name | None = None,
-    **how: Any,
-) -> tuple[Scorer, Judge]:
-    scorer = scorer_for(model, source, batch, sources)
-    return scorer, scorer.judge(choice, source if is_statistics(source) else None, ref_count, **how)
-
-
 def _of_images(
     images: Dataset,
     source: str,
@@ -235,8 +224,12 @@ def _of_images(
             real = for_scoring(_data_of_run(source, spec).reference)
         else:
             real = open_images(source, (spec.height, spec.width), spec.frames, key == "label")
-        extractor = choice.extractor(real.spec)
+        extractor = judge_for(real.spec, choice)
         reference = reference_of(real, extractor, ref_count, condition=key)
     items = shuffled(len(images))[:count]
-    rows = features_of(images, items, extractor, key, "samples", batch or _IMAGES_AT_ONCE)
-    return Judge(extractor, reference), Samples(*rows), real
+    judge = Judge(extractor, reference)
+    if real is not None:
+        judge = judge.with_originals(real)
+    rows, condition = features_of(images, items, judge, key, "samples", batch or _IMAGES_AT_ONCE)
+    features = rows[:, : len(reference.moments.mean)]
+    return judge, Samples(features, condition, looks=judge.looks(rows)), real

@@ -1,26 +1,23 @@
 """Scores during training, and the best point so far."""
 
 from collections.abc import Callable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from posthoc import distributed
-from posthoc.config.scoring import find_features, find_metric
+from posthoc.config.scoring import find_metric
 from posthoc.config.sweep import ScoreConfig, SweepConfig
 from posthoc.config.targets import Importer
 from posthoc.data.sources import Data
 from posthoc.errors import PosthocError, quietly
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.registry import metric_named
+from posthoc.scoring.panel import Panel
 from posthoc.scoring.scorer import SEARCH_SEEDS, Judge, Scorer, check_scorable
 from posthoc.tasks.model import Model
 from posthoc.training.hooks import Hook, Training
 from posthoc.units import format_count
-
-_REAL_IMAGES = 10_000
 
 
 def _logged_as(metric: Metric) -> str:
@@ -46,9 +43,10 @@ class Scores(Hook):
     ) -> None:
         """`stored(run, at)` opens the first tracked average at an earlier time, on networks of its own."""
         self.model, self.config, self.every, self._stored = model, config, config.every, stored
-        self.scorer, self._sweep, self._importer = Scorer(model, data, sweep.batch), sweep, importer
+        self.scorer = Scorer(model, data, sweep.batch)
+        self._panel = Panel(sweep, self.scorer, model, importer)
         self.best: dict[str, Any] = {}
-        # The first metric ranks the points. Unless one is named it is `eval`'s, which needs no download.
+        # The first metric ranks the points.
         self.counts: dict[Metric, int] = {}
         usual = "fit" if model.task.source_shape else "frechet"
         metric = find_metric(usual if sweep.metric == "auto" else sweep.metric, importer)
@@ -63,15 +61,8 @@ class Scores(Hook):
         if self.every and config.images:
             check_scorable(sweep, data, model.task)
 
-    @cached_property
-    def _judge(self) -> Judge:
-        sweep = self._sweep
-        features = find_features(sweep.features, self._importer)
-        choice = FeatureChoice(features, sweep.feature_size, sweep.feature_weights, self.model.task.device)
-        return self.scorer.judge(choice, sweep.reference, sweep.reference_images or _REAL_IMAGES)
-
     def _judge_of(self, metric: Metric) -> Judge | None:
-        return self._judge if metric.rows == "features" else None
+        return self._panel.judge if metric.rows == "features" else None
 
     def _score(self, metric: Metric, model: Model, first_seed: int, count: int) -> Estimate:
         return self.scorer.score(metric, model, range(first_seed, first_seed + count), self._judge_of(metric))

@@ -15,7 +15,7 @@ from posthoc.config.sweep import SweepConfig
 from posthoc.config.targets import Importer, trusted_importer
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Estimate
-from posthoc.metrics.features.default import judge_for, second_judge
+from posthoc.metrics.features.default import second_judge
 from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.metric import Metric, Samples
 from posthoc.metrics.registry import metric_named
@@ -75,7 +75,7 @@ class Panel:
         choice = FeatureChoice(
             features, config.feature_size, config.feature_weights, model.task.device, model.precision
         )
-        return self.scorer.judge(choice, config.reference, self._real_images, judge_for)
+        return self.scorer.judge(choice, config.reference, self._real_images)
 
     @property
     def _real_images(self) -> int:
@@ -101,7 +101,7 @@ class Panel:
 
     @cached_property
     def guards(self) -> list[Metric]:
-        guards = [] if self.by_loss else map(metric_named, ("agreement", "copies"))
+        guards = [] if self.by_loss else map(metric_named, ("agreement", "copies", "detail"))
         return [guard for guard in guards if not guard.why_not(self.stand_ins(2), self.judge.reference)]
 
     def set_limits(self, baselines: Iterable[Outcome]) -> None:

@@ -1,6 +1,6 @@
 """The one scorer, for `eval`, for scores during training and for the sweep."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -13,7 +13,7 @@ from posthoc import distributed
 from posthoc.config.sweep import SweepConfig
 from posthoc.data.sets.views import for_scoring
 from posthoc.data.sources import Data
-from posthoc.data.types import Batch, Dataset, DataSpec
+from posthoc.data.types import Batch, Dataset
 from posthoc.devices import batch_to_device
 from posthoc.errors import PosthocError
 from posthoc.methods.pixels import NotFinite
@@ -21,9 +21,11 @@ from posthoc.metrics.colour import colour_similarity
 from posthoc.metrics.condition import ConditionKey, condition_key, condition_of
 from posthoc.metrics.estimate import Estimate
 from posthoc.metrics.evaluation import renumbered
+from posthoc.metrics.features.default import judge_for
 from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.fit import Thumbnails
+from posthoc.metrics.looks import LOOKS, RealPictures
 from posthoc.metrics.metric import Answers, Metric, Samples
 from posthoc.metrics.reference import Reference, reference_of, shuffled, stored_reference
 from posthoc.scoring.pairs import RealPairs
@@ -47,11 +49,31 @@ class Judge:
 
     @property
     def width(self) -> int:
-        return len(self.reference.moments.mean) + (prod(self.thumbnails.size) if self.thumbnails else 0)
+        thumbnails = prod(self.thumbnails.size) if self.thumbnails else 0
+        return len(self.reference.moments.mean) + thumbnails + (LOOKS if self.reference.pictures else 0)
+
+    @property
+    def identity(self) -> list[object]:
+        """All that a sample's row depends on, for a cache."""
+        pictures = self.reference.pictures
+        return [self.extractor.record, pictures and pictures.originals.fingerprint()]
 
     def __call__(self, pictures: Tensor) -> Tensor:
-        features = self.extractor(pictures)
-        return torch.cat([features, self.thumbnails(pictures)], 1) if self.thumbnails else features
+        """A row for each: its features, then its thumbnail or its looks."""
+        columns = [self.extractor(pictures)]
+        if self.thumbnails:
+            columns.append(self.thumbnails(pictures))
+        if self.reference.pictures:
+            columns.append(self.reference.pictures.looks(pictures))
+        return torch.cat(columns, 1)
+
+    def looks(self, rows: Tensor) -> Tensor | None:
+        return rows[:, self.width - LOOKS : self.width] if self.reference.pictures else None
+
+    def with_originals(self, originals: Dataset) -> "Judge":
+        """A judge that also checks for copies of these pictures, and compares fine detail with theirs."""
+        pictures = RealPictures(originals, self.extractor.device)
+        return replace(self, reference=replace(self.reference, pictures=pictures))
 
 
 def default_batch(model: Model) -> int:
@@ -135,19 +157,22 @@ class Scorer:
         encoded = [condition_of(self.condition(part)) for part in parts]
         return torch.cat([part for part in encoded if part is not None])
 
-    def judge(
-        self,
-        choice: FeatureChoice,
-        statistics: str | None = None,
-        count: int | None = None,
-        extractor_for: Callable[[DataSpec, FeatureChoice], Extractor] | None = None,
-    ) -> Judge:
-        """By a file of `statistics`, or else by `count` of the real images."""
+    def judge(self, choice: FeatureChoice, statistics: str | None = None, count: int | None = None) -> Judge:
+        """By a file of `statistics`, or else by `count` of the real images. Every command's comes from here."""
         if statistics:
-            return self._fitted(*stored_reference(statistics, choice, self.pictures(self._model, [0])))
-        assert self.real is not None, "without real images there must be statistics"
-        spec = self.real.spec
-        return self.judge_by(extractor_for(spec, choice) if extractor_for else choice.extractor(spec), count)
+            judge = self._fitted(*stored_reference(statistics, choice, self.pictures(self._model, [0])))
+        else:
+            assert self.real is not None, "without real images there must be statistics"
+            judge = self.judge_by(judge_for(self.real.spec, choice), count)
+        return judge if self.originals is None else judge.with_originals(self.originals)
+
+    @property
+    def originals(self) -> Dataset | None:
+        """What the model could have copied: all its training pictures or, without them, the real ones."""
+        originals = self.data.reference if self.data else self.real
+        if originals is None or originals.spec.kind != "pixels" or self.takes_sources:
+            return None
+        return for_scoring(originals)
 
     def judge_by(self, extractor: Extractor, count: int | None) -> Judge:
         assert self.real is not None
@@ -200,7 +225,7 @@ class Scorer:
         width = len(moments.mean)
         samples = self._labelled(rows[:, :width], seeds, judge.reference)
         if judge.thumbnails is None:
-            return samples
+            return replace(samples, looks=judge.looks(rows))
         real = self.pairs.rows(judge, seeds, self._batch)
         by_features = Answers(rows[:, :width], real[:, :width], float(moments.covariance.trace()))
         by_thumbnails = Answers(rows[:, width:], real[:, width:], self.pairs.thumbnail_spread)

@@ -1,4 +1,4 @@
-"""The features that choose among a run's candidates, when the user names none."""
+"""The features that every command judges by, when the user names none."""
 
 from dataclasses import replace
 from typing import Any
@@ -44,7 +44,7 @@ def judge_for(spec: DataSpec, choice: FeatureChoice) -> Extractor:
         weak = built_in.extractor(spec)
         weak.weakness = (
             f"The judge is weak: '{name}' could not be loaded, so '{weak.name}' features stood in. They miss "
-            "grain and ragged edges that the eye sees, so look at the samples, and sweep again when online."
+            "grain and ragged edges that the eye sees, so look at the samples, and run it again when online."
         )
         warn(f"{weak.weakness} The cause: {error}")
         return weak

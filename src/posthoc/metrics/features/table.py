@@ -31,7 +31,7 @@ EXTRACTORS: dict[str, type[Extractor]] = {
 
 
 def default_features(spec: DataSpec) -> str:
-    """What `auto` means to `eval`. It never needs a download."""
+    """The built-in features, for where the default judge's network cannot serve."""
     if spec.frames:
         return "random-clip" if spec.frames > 1 else "pixels"
     small = spec.channels * spec.height * spec.width <= 1024

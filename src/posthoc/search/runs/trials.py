@@ -83,7 +83,7 @@ class Trials:
         def make(model: Model, part: range) -> Tensor:
             return self.panel.scorer.features(model, _at(seeds, part), *judges, lenient=True)
 
-        what = ["features", seeds.start, [judge.extractor.record for judge in judges]]
+        what = ["features", seeds.start, [judge.identity for judge in judges]]
         return self._rows(what, candidates, len(seeds), make)
 
     def _outcomes(self, candidates: Sequence[Candidate], seeds: range, final: bool) -> Iterator[Outcome]:
