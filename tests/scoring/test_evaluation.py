@@ -87,7 +87,9 @@ def test_50_images_with_2048_features_are_finite_and_warned_of(cli, tmp_path):
 def test_saved_statistics_score_alike_and_refuse_other_features(cli, trained, tmp_path):
     model, stats = (trained, "--images", 70), tmp_path / "digits.npz"
     direct = scored(cli, *model, "--ref", "digits", "--save-stats", stats)
-    assert scored(cli, *model, "--ref", stats) == direct
+    stored = scored(cli, *model, "--ref", stats)
+    # Statistics hold no pictures, so they tell nothing of copies and fine detail.
+    assert [key for key in stored if stored[key] != direct[key]] == ["copies", "detail", "margins", "of_real"]
     cli("eval", *model, "--ref", stats, "--features", "random-conv").refused("made with features 'pixels'")
     cli("eval", *model, "--ref", stats, "--feature-size", 4).refused("made with")
     with np.load(stats) as ours:

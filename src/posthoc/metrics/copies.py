@@ -52,14 +52,15 @@ class Matches:
 
 
 def thumbnails(pictures: Tensor) -> Tensor:
-    """uint8 (N, C, 32, 32) of pictures, or of a few frames of clips side by side as channels."""
-    if pictures.ndim == 5:
-        frames = torch.linspace(0, pictures.shape[2] - 1, _FRAMES).long()
-        pictures = pictures[:, :, frames].flatten(1, 2)
-    if pictures.shape[2:] == (_EDGE, _EDGE):
-        return pictures.cpu()
-    small = F.interpolate(pictures.float(), (_EDGE, _EDGE), mode="bilinear", antialias=True)
-    return small.round().byte().cpu()
+    """uint8 (N, C, frames, 32, 32): pictures as one frame, and clips as three. Transparency is left out."""
+    if pictures.ndim == 4:
+        pictures = pictures[:, :, None]
+    count = pictures.shape[2]
+    frames = pictures[:, :3, torch.linspace(0, count - 1, 1 if count == 1 else _FRAMES).long()]
+    if frames.shape[3:] == (_EDGE, _EDGE):
+        return frames.cpu()
+    small = F.interpolate(frames.flatten(1, 2).float(), (_EDGE, _EDGE), mode="bilinear", antialias=True)
+    return small.round().byte().unflatten(1, frames.shape[1:3]).cpu()
 
 
 def _blur_matrix(deviation: float) -> Tensor:
@@ -70,7 +71,7 @@ def _blur_matrix(deviation: float) -> Tensor:
 
 def _outlines(small: Tensor) -> Tensor:
     fine, coarse = (_blur_matrix(deviation).to(small.device) for deviation in (_GRAIN, _SHADING))
-    values = small.float() - 128
+    values = small.flatten(1, 2).float() - 128
     return fine @ values @ fine.T - coarse @ values @ coarse.T
 
 
@@ -93,7 +94,7 @@ def _exact(outlines: Tensor, shifts: Sequence[int] = (0,)) -> Tensor:
 
 
 class CopyCheck:
-    """For samples with the channels of `originals`, at any size."""
+    """For samples of any size, grey or in colour."""
 
     def __init__(self, originals: Tensor, device: torch.device | str = "cpu") -> None:
         """`originals` are uint8 pictures or clips."""
@@ -133,7 +134,10 @@ class CopyCheck:
 
     def match(self, samples: Tensor) -> Matches:
         """For uint8 pictures or clips. The results are on the CPU."""
-        nearest, distance, ratio = self._search(thumbnails(samples))
+        small = thumbnails(samples)
+        if small.shape[1] != self._small.shape[1]:
+            small = small.float().mean(1, keepdim=True).expand(-1, self._small.shape[1], -1, -1, -1)
+        nearest, distance, ratio = self._search(small)
         return Matches(self._places[nearest], distance, ratio, ratio < self.limit)
 
     @cached_property

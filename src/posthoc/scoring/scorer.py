@@ -158,7 +158,7 @@ class Scorer:
         return torch.cat([part for part in encoded if part is not None])
 
     def judge(self, choice: FeatureChoice, statistics: str | None = None, count: int | None = None) -> Judge:
-        """By a file of `statistics`, or else by `count` of the real images. Every command's comes from here."""
+        """By a file of `statistics`, or else by `count` of the real images."""
         if statistics:
             judge = self._fitted(*stored_reference(statistics, choice, self.pictures(self._model, [0])))
         else:
