@@ -24,7 +24,8 @@ from posthoc.errors import PosthocError
 @click.option(
     "--metric",
     metavar="NAME",
-    help="mmd, frechet, kid, loss (held-out) or FILE.py:NAME; for a classifier, loss or accuracy.",
+    help="mmd, frechet, kid, loss (held-out) or FILE.py:NAME; for a classifier, loss or accuracy; "
+    "with --command, a key of its JSON.",
 )
 @click.option("--features", metavar="NAME", help="As for `posthoc eval`. Default: a small DINOv2.")
 @click.option("--feature-size", type=int, metavar="PX", help="The size that the features' network sees.")
@@ -49,8 +50,12 @@ from posthoc.errors import PosthocError
 @click.option(
     "--confirm", metavar="FILE.py:NAME", help="With --score: the same on other data, for the winner."
 )
-@click.option("--recompute", metavar="FILE.py:NAME", help="With --score: renews a state dict's BatchNorm.")
+@click.option(
+    "--takes", metavar="weights|path|model", help="With --score: what it is given. Default: weights."
+)
+@click.option("--recompute", metavar="FILE.py:NAME", help="With --score or --command: renews BatchNorm.")
 @click.option("--command", metavar="'CMD {}'", help="Checkpoints: a program that prints the score of a path.")
+@click.option("--timeout", metavar="TIME", help="With a program of yours: the limit of one run, such as 30m.")
 @click.option("--minimize", is_flag=True, help="With --score or --command: lower is better.")
 @click.option("--maximize", is_flag=True, help="With --score or --command: higher is better.")
 @click.option("--base", metavar="MODEL", help="Checkpoints: the model that the fine-tune started from.")

@@ -62,6 +62,8 @@ def sweep_checkpoints(
     context: int | None = None,
     metric: str | None = None,
     caption: str | None = None,
+    takes: str | None = None,
+    timeout: float | str | None = None,
     device: str = "auto",
     show: bool = True,
     **reading: Any,
@@ -76,7 +78,9 @@ def sweep_checkpoints(
         data: Held-out images. A classifier's `metric` is loss or accuracy. A diffusion model is scored by
             its loss; `caption` is for images that have none, and `examples` counts the draws of noise.
         score: A function of a state dict, or FILE.py:NAME. `examples` and `confirm` are as for `sweep`.
-        command: A program whose last line of output is the score. `{}` stands for a candidate's path.
+        takes: What `score` is given in place of the state dict: a "path", or a loaded transformers "model".
+        command: A program that prints last the score, a list with one for each example, or JSON in which
+            `metric` names either. `{}` stands for a candidate's path. `timeout` limits each run.
         maximize: Whether a higher value of `score` or `command` is better.
         base: The model that a fine-tune started from, or that an adapter goes on.
         passes: The budget, in passes over the validation data. By default 15 for each run.
@@ -84,7 +88,19 @@ def sweep_checkpoints(
         reading: How to read the folder, as for `reconstruct`: `prefix`, `key`, `step_pattern` and so on.
     """
     request = Request(
-        text, data, score, command, maximize, examples, confirm, recompute, context, metric, caption
+        text,
+        data,
+        score,
+        command,
+        maximize,
+        examples,
+        confirm,
+        recompute,
+        context,
+        metric,
+        caption,
+        takes,
+        timeout,
     )
     if passes is not None and not _FEWEST_PASSES <= passes <= 10**6:
         raise PosthocError(f"{passes:g} passes cannot be used: the baselines alone need {_FEWEST_PASSES}.")

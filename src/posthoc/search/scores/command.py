@@ -1,48 +1,88 @@
 """A program of the user's, which is given a candidate's path and prints its score."""
 
-import shlex
-import subprocess
-from pathlib import Path
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from posthoc.errors import PosthocError
-from posthoc.search.scores.base import Score, Trial
+from posthoc.errors import PosthocError, suggestion
+from posthoc.search.scores.base import Trial
+from posthoc.search.scores.function import Function, OwnScore, values_of
+from posthoc.search.scores.program import Program
 
-_SHELL_WORDS = ("|", "||", "&&", ";", "<", ">", ">>", "2>", "2>&1", "2>/dev/null")
-_SHOWN_LINES = 10
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_LONGEST_LITERAL = 10_000
 
 
-class CommandScore(Score):
-    def __init__(self, command: str, maximize: bool) -> None:
-        try:
-            self._words = shlex.split(command)
-        except ValueError as error:
-            raise PosthocError(f"the command cannot be split into words: {error}.") from None
-        if not any("{}" in word for word in self._words):
-            raise PosthocError("the command needs {} where the candidate's path goes: 'python eval.py {}'.")
-        if word := next((word for word in self._words if word in _SHELL_WORDS), None):
-            raise PosthocError(f"no shell runs the command, so '{word}' would not work. Put it in a script.")
-        self.maximize, self.data = maximize, command
-        files = [Path(word) for word in self._words if len(word) < 256 and Path(word).is_file()]
-        self.identity = [self._words, [file.stat().st_mtime_ns for file in files]]
+class CommandScore(OwnScore):
+    """It prints last a number, a JSON list with one for each example, or JSON that has `metric` in it."""
+
+    def __init__(
+        self,
+        command: str,
+        maximize: bool,
+        metric: str | None = None,
+        timeout: float | None = None,
+        recompute: Function | None = None,
+    ) -> None:
+        self._program, self._metric = Program(command, timeout=timeout), metric
+        super().__init__(maximize, recompute, [self._program.identity, metric])
+        self.name = self.title = metric or "score"
+        self.data = f"what the command reads: {command}"
 
     def whole(self, trial: Trial) -> Tensor:
-        program = self._words[0]
         with trial.on_disk() as path:
-            words = [word.replace("{}", str(path.absolute())) for word in self._words]
-            try:
-                done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
-            except OSError as error:
-                raise PosthocError(f"cannot run '{program}': {error.strerror}.") from error
-        if done.returncode:
-            ending = "".join(f"\n  {line}" for line in done.stderr.splitlines()[-_SHOWN_LINES:])
-            raise PosthocError(f"'{program}' ended with status {done.returncode} on {path.name}.{ending}")
-        last = (done.stdout.strip().splitlines() or [""])[-1]
-        try:
-            return torch.tensor([float(last)], dtype=torch.float64)
-        except ValueError:
+            output = self._program.run({"{}": path})
+        result = _last_value(output, self._program.name)
+        if isinstance(result, dict):
+            result = _figure_in(result, self._metric, self._program.name)
+        elif self._metric:
             raise PosthocError(
-                f"the last line that '{program}' printed is {last!r:.80}, not a number."
-            ) from None
+                f"'{self._program.name}' printed {result!r:.60}, not JSON with '{self._metric}' in it. "
+                "Leave out --metric."
+            )
+        return values_of(result, f"'{self._program.name}' printed")
+
+
+def _last_value(output: str, program: str) -> Any:
+    """The last line, or the indented JSON that ends with it."""
+    lines = _COLOUR.sub("", output).strip().splitlines() or [""]
+    last = lines[-1].strip()
+    with suppress(ValueError):
+        return float(last)
+    unindented = [number for number, line in enumerate(lines) if line.startswith(("{", "["))]
+    for text in (last, *("\n".join(lines[number:]) for number in unindented[-1:])):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    if last.startswith("{") and len(last) < _LONGEST_LITERAL:  # As `print(trainer.evaluate())` gives.
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(last)
+    raise PosthocError(f"the last line that '{program}' printed is {last!r:.80}, not a number or JSON.")
+
+
+def _figures(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Its numbers and lists, by their keys with dots between."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _figures(value, f"{prefix}{key}.")
+        elif isinstance(value, int | float | list):
+            yield f"{prefix}{key}", value
+
+
+def _figure_in(tree: dict[Any, Any], metric: str | None, program: str) -> Any:
+    """`metric` may leave out the outer keys, as long as only one figure fits."""
+    figures = dict(_figures(tree))
+    if metric in figures:
+        return figures[metric]
+    fitting = [name for name in figures if metric is None or name.endswith(f".{metric}")]
+    if len(fitting) == 1:
+        return figures[fitting[0]]
+    if fitting:
+        raise PosthocError(
+            f"'{program}' printed several figures. Name the score with --metric.{suggestion('', fitting)}"
+        )
+    raise PosthocError(f"'{program}' printed no figure '{metric or ''}'.{suggestion(metric or '', figures)}")

@@ -1,32 +1,41 @@
-"""The user's own function of a state dict."""
+"""The user's own function of a candidate: of its state dict, its path or its loaded model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from posthoc.config.scoring import scoring_targets
-from posthoc.config.targets import Importer
 from posthoc.ema.point import Weights
 from posthoc.errors import PosthocError
 from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
 
 Function = Callable[..., Any]
+_MOST_FIGURES = 4
+"""So few values are sooner a loss and an accuracy than one figure for each example."""
 
 
-def _values(result: Any, expected: int | None = None) -> Tensor:
+def values_of(result: Any, source: str = "score returned", expected: int | None = None) -> Tensor:
+    """A number or one for each example, as a vector. `source` begins the message for anything else."""
     try:
-        values = torch.as_tensor(result, dtype=torch.float64).detach().cpu().flatten()
-    except (TypeError, ValueError, RuntimeError):
+        values = torch.as_tensor(result, dtype=torch.float64).detach().cpu().squeeze()
+    except (TypeError, ValueError, RuntimeError, OverflowError):
         values = torch.empty(0)
-    if not len(values):
+    if not values.numel():
+        raise PosthocError(f"{source} {result!r:.60}; it should return a number, or one for each example.")
+    if expected is not None:
+        if values.numel() != expected:
+            raise PosthocError(f"score was given {expected} examples and returned {values.numel()} values.")
+        return values.flatten()
+    is_short_tuple = isinstance(result, tuple) and 1 < len(result) < FEWEST_EXAMPLES
+    if is_short_tuple or min(values.shape, default=np.inf) <= _MOST_FIGURES:
         raise PosthocError(
-            f"score returned {result!r:.60}; it should return a number, or one for each example."
+            f"{source} {' x '.join(map(str, values.shape))} values, which look like several figures, such as "
+            "a loss and an accuracy. Give only the one to rank by: a number, or one for each example."
         )
-    if expected is not None and len(values) != expected:
-        raise PosthocError(f"score was given {expected} examples and returned {len(values)} values.")
-    return values
+    return values.flatten()
 
 
 def _code_of(function: Any) -> Any:
@@ -35,7 +44,23 @@ def _code_of(function: Any) -> Any:
     return [getattr(function, "__qualname__", ""), code and code.co_code.hex(), constants]
 
 
-class FunctionScore(Score):
+class OwnScore(Score):
+    """The user's code, with their function for BatchNorm's statistics. What it reads cannot be seen."""
+
+    def __init__(self, maximize: bool, recompute: Function | None, identity: list[Any]) -> None:
+        self.maximize, self._recompute = maximize, recompute
+        self.statistics_cost = 0 if recompute else None
+        self.identity = [*identity, _code_of(recompute)]
+
+    def statistics(self, trial: Trial) -> Weights:
+        assert self._recompute
+        state = self._recompute(trial.weights())
+        if not isinstance(state, Mapping):
+            raise PosthocError(f"recompute returned {state!r:.60}; it should return the model's state dict.")
+        return dict(state)
+
+
+class FunctionScore(OwnScore):
     def __init__(
         self,
         score: Function,
@@ -43,7 +68,9 @@ class FunctionScore(Score):
         examples: int | None = None,
         confirm: Function | None = None,
         recompute: Function | None = None,
+        takes: str | Callable[[Trial], torch.nn.Module] = "weights",
     ) -> None:
+        """`takes` is "weights", "path", or what loads a candidate as a model."""
         if not callable(score):
             raise PosthocError(f"score is {score!r:.60}, but it should be a function of a state dict.")
         if examples is not None and (confirm or examples < FEWEST_EXAMPLES):
@@ -51,35 +78,32 @@ class FunctionScore(Score):
                 f"examples must be at least {FEWEST_EXAMPLES}. Their last third judges the winner, "
                 "in place of confirm."
             )
-        self._score, self._confirm, self._recompute = score, confirm, recompute
+        form = takes if isinstance(takes, str) else "model"
+        super().__init__(maximize, recompute, [_code_of(score), _code_of(confirm), examples, form])
+        self._score, self._confirm, self._takes = score, confirm, takes
         self.name = self.title = getattr(score, "__name__", "score").replace("<lambda>", "score")
         self.data = f"what the function {self.name} reads"
-        self.maximize, self.examples, self.confirms = maximize, examples, confirm is not None
-        self.statistics_cost = 0 if recompute else None
-        self.identity = [*map(_code_of, (score, confirm, recompute)), examples]
+        self.examples, self.confirms = examples, confirm is not None
 
-    @classmethod
-    def named(
-        cls, functions: Mapping[str, Any], importer: Importer, maximize: bool, examples: int | None
-    ) -> "FunctionScore":
-        """Of `score`, `confirm` and `recompute`, each may be given as FILE.py:NAME."""
-        found = {key: importer.find(one) if isinstance(one, str) else one for key, one in functions.items()}
-        score = cls(maximize=maximize, examples=examples, **found)
-        score.identity.append(importer.fingerprint(scoring_targets(*functions.values())))
-        return score
+    @contextmanager
+    def _given(self, trial: Trial) -> Iterator[Any]:
+        if callable(self._takes):
+            yield self._takes(trial)
+        elif self._takes == "path":
+            with trial.on_disk() as path:
+                yield str(path.absolute())
+        else:
+            yield trial.weights()
 
     def part(self, trial: Trial, examples: range) -> Tensor:
-        return _values(self._score(trial.weights(), examples, **trial.settings), len(examples))
+        with self._given(trial) as candidate:
+            return values_of(self._score(candidate, examples, **trial.settings), expected=len(examples))
 
     def whole(self, trial: Trial) -> Tensor:
-        return _values(self._score(trial.weights(), **trial.settings))
+        with self._given(trial) as candidate:
+            return values_of(self._score(candidate, **trial.settings))
 
     def confirm(self, trial: Trial) -> Tensor:
         assert self._confirm
-        return _values(self._confirm(trial.weights(), **trial.settings))
-
-    def statistics(self, trial: Trial) -> Weights:
-        assert self._recompute
-        if not isinstance(state := self._recompute(trial.weights()), Mapping):
-            raise PosthocError(f"recompute returned {state!r:.60}; it should return the model's state dict.")
-        return dict(state)
+        with self._given(trial) as candidate:
+            return values_of(self._confirm(candidate, **trial.settings), "confirm returned")

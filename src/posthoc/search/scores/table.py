@@ -3,11 +3,13 @@
 import os
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import cast
 
 import torch
 
+from posthoc.config.scoring import scoring_targets
 from posthoc.config.targets import Importer
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, suggestion
 from posthoc.families.pipelines.pipeline import INDEX, is_pipeline
 from posthoc.search.scores.base import Score
 from posthoc.search.scores.classifier import ClassifierScore
@@ -16,15 +18,17 @@ from posthoc.search.scores.diffusion import DiffusionScore
 from posthoc.search.scores.function import Function, FunctionScore
 from posthoc.search.scores.text import TextScore
 from posthoc.storage.text import config_in
+from posthoc.units import parse_seconds
 from posthoc.weights.adapters import ADAPTER_CONFIG
 
 _TAKES = {
     "text": ("context",),
     "data": ("metric", "caption", "examples"),
-    "score": ("maximize", "examples", "confirm", "recompute"),
-    "command": ("maximize",),
+    "score": ("maximize", "examples", "confirm", "recompute", "takes"),
+    "command": ("maximize", "metric", "timeout", "recompute"),
 }
 """The four ways to score, each with the further arguments that it takes."""
+_FORMS = ("weights", "path")
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,8 @@ class Request:
     context: int | None = None
     metric: str | None = None
     caption: str | None = None
+    takes: str | None = None
+    timeout: float | str | None = None
 
     def __post_init__(self) -> None:
         given = [field.name for field in fields(self) if getattr(self, field.name) is not None]
@@ -60,11 +66,8 @@ class Request:
 
     def open(self, like: Path, base: str | None, device: torch.device) -> Score:
         """`like` is one of the checkpoints."""
-        if self.command is not None:
-            return CommandScore(self.command, bool(self.maximize))
-        if self.score is not None:
-            functions = {"score": self.score, "confirm": self.confirm, "recompute": self.recompute}
-            return FunctionScore.named(functions, Importer([Path.cwd()]), bool(self.maximize), self.examples)
+        if self.command is not None or self.score is not None:
+            return self._own_score(like, base, device)
         if self.text is not None:
             return TextScore(like, Path(self.text), base, self.context, device)
         data = os.fspath(self.data or "")
@@ -84,3 +87,22 @@ class Request:
             f"{like} is not a transformers image classifier. For a diffusion model or its LoRA, name the "
             "diffusers pipeline with --base. Score anything else with --score or --command."
         )
+
+    def _own_score(self, like: Path, base: str | None, device: torch.device) -> Score:
+        """Each function may be given as FILE.py:NAME."""
+        importer, maximize = Importer([Path.cwd()]), bool(self.maximize)
+        named = (self.score, self.confirm, self.recompute)
+        function, confirm, recompute = (importer.find(one) if isinstance(one, str) else one for one in named)
+        score: Score
+        if self.command is not None:
+            timeout = None if self.timeout is None else parse_seconds(self.timeout)
+            score = CommandScore(self.command, maximize, self.metric, timeout, recompute)
+        else:
+            takes = self.takes or "weights"
+            if takes not in _FORMS:
+                raise PosthocError(f"a score cannot take '{takes}'.{suggestion(takes, _FORMS)}")
+            score = FunctionScore(
+                cast(Function, function), maximize, self.examples, confirm, recompute, takes
+            )
+        score.identity.append(importer.fingerprint(scoring_targets(*named)))
+        return score
