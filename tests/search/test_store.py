@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from posthoc.search.store import RowStore
@@ -17,7 +18,8 @@ def test_only_missing_or_damaged_rows_are_computed_and_another_identity_starts_a
         rows(count)
     damaged = next(tmp_path.glob("*-5.safetensors"))
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x01")
-    rows(8)
+    with pytest.warns(match="damaged"):
+        rows(8)
     rows(2, "longer run")
     assert asked == [range(5), range(5, 8), range(5, 8), range(2)]
-    assert len(list(tmp_path.iterdir())) == 1
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1

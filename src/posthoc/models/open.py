@@ -1,8 +1,10 @@
 """What is this path? Every command that takes a model asks here."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ from posthoc.families.pipelines.pipeline_import import PIPELINE
 from posthoc.models.choice import Curve
 from posthoc.models.folder import FOLDER, open_folder
 from posthoc.models.run import StoredRun, is_run, placed
+from posthoc.storage.atomic import SET_ASIDE
 from posthoc.storage.remote import allow, localise, remote_names
 from posthoc.tasks.model import Model
 from posthoc.training.folder import RunFolder
@@ -90,10 +93,29 @@ def open_source(source: Source) -> Model:
     raise PosthocError(f"{source.name} is not a model that posthoc opens: {', '.join(others)} or {last}.")
 
 
-def open_base(name: str, calls: int | None = None) -> Model:
-    """A model that a config or another model names, on the CPU. `calls` is as for `load`."""
+def _earlier_models(source: Source) -> Iterator[Model]:
+    """What a run's or a sweep's name stood for before its latest sweep, from the newest back."""
+    folder = source.path.parent if source.path.name == "best" else source.path
+    openers = [
+        partial(open_folder, replace(source, path=path))
+        for path in sorted(folder.glob(f"{SET_ASIDE}/*/best"), reverse=True)
+    ]
+    if is_run(source.path):
+        openers.append(partial(_open_latest, source))
+    for open_one in openers:
+        with suppress(PosthocError):
+            yield open_one()
+
+
+def open_base(name: str, calls: int | None = None, prefer: Callable[[Model], bool] | None = None) -> Model:
+    """A model that a config or another model names, on the CPU. `calls` is as for `load`.
+
+    `prefer` knows the model that was meant. If a sweep has since replaced that one, it is given all the same.
+    """
     source = source_of(name)
     model = open_source(source) if calls is None else _within(source, calls, torch.device("cpu"))
+    if prefer and not prefer(model):
+        model = next(filter(prefer, _earlier_models(source)), model)
     model.task.use_base(None, False)
     return model
 

@@ -21,9 +21,10 @@ from posthoc.search.recording import finite, record_of
 from posthoc.search.store import FOLDER, StaleScores
 from posthoc.search.sweep import C, Shortlist, Sweep, Verdict, Workplace
 from posthoc.search.verdict import decide
-from posthoc.storage.atomic import partial_name, write_json, write_text
+from posthoc.storage.atomic import partial_name, set_aside, write_json, write_text
 from posthoc.storage.lock import LOCK, sole_writer
 from posthoc.storage.replacing import check_apart, replacing_together
+from posthoc.storage.stamps import checksum
 from posthoc.storage.text import config_in
 from posthoc.tasks.model_folder import is_model_folder
 from posthoc.training.folder import RunFolder
@@ -74,7 +75,7 @@ def _despite_changes(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections
 def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
     shortlist = sweep.search()
     verdict = decide(shortlist, lambda some: progress.each(sweep.judge(some), "finalists", len(some)))
-    _check_scores_differ(sweep, shortlist, verdict)
+    _check_scores_differ(sweep, shortlist, verdict, work)
     record = record_of(sweep, shortlist, verdict)
     if work.scratch:
         path = _winner_in(work, sweep)
@@ -91,15 +92,26 @@ def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
     return record, sweep.sections(verdict, record) if work.scratch else Sections()
 
 
-def _check_scores_differ(sweep: Sweep[C], shortlist: Shortlist[C], verdict: Verdict[C]) -> None:
+def _check_scores_differ(
+    sweep: Sweep[C], shortlist: Shortlist[C], verdict: Verdict[C], work: Workplace
+) -> None:
     rounds = [*shortlist.rounds.values(), verdict.outcomes]
     are_alike = all(len({outcome.value for outcome in scored.values()}) == 1 for scored in rounds)
     if are_alike and shortlist.rounds and len(rounds[0]) > 1:
+        _distrust_scores(work)
         raise PosthocError(
             f"every candidate scored {_sign(sweep) * verdict.outcomes[verdict.winner].value:g}, so the score "
             "does not depend on its weights. Check that it loads them: load_state_dict with strict=False "
             "skips names that do not match."
         )
+
+
+def _distrust_scores(work: Workplace) -> None:
+    """Before giving up: an earlier sweep's scores may be to blame, and the next must not inherit these."""
+    if any(store.has_reused for store in work.stores):
+        raise StaleScores
+    for store in work.stores:
+        store.clear()
 
 
 def _sign(sweep: Sweep[C]) -> int:
@@ -139,11 +151,8 @@ def _check_delivered(
             f"The score differs from call to call: the written winner scored {values}. Smaller differences "
             "between candidates mean nothing. Fix the score's seeds, and put the model in eval mode."
         )
-    elif any(store.has_reused for store in work.stores):
-        raise StaleScores
     else:
-        for store in work.stores:
-            store.clear()
+        _distrust_scores(work)
         raise PosthocError(
             f"the winner, {verdict.winner}, scored {sign * reported.value:.6g}, but once it was written and "
             f"opened again it scored {sign * found[0]:.6g}. So it was not delivered. Check that the data did "
@@ -259,3 +268,12 @@ def publish(out: Path, record: Record, written: Path, sections: Sections, name: 
     with replacing_together(paths, _is_ours, flag=None) as drafts:
         for draft in drafts[: len(new)]:
             (written / draft.name).rename(draft)
+        _keep_for_dependants(out / "best", drafts[0].with_name("best"))
+
+
+def _keep_for_dependants(earlier: Path, new: Path) -> None:
+    """A student or a style may have been trained on one of our own winners, and finds it in `set-aside/`."""
+    with suppress(PosthocError):
+        if is_model_folder(earlier) and new.is_dir() and checksum(earlier) != checksum(new):
+            aside = set_aside([earlier], earlier.parent)
+            progress.message(f"The earlier winner is kept as {aside / earlier.name}.")

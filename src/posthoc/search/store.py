@@ -13,12 +13,13 @@ from torch import Tensor
 
 from posthoc import distributed
 from posthoc.errors import PosthocError
-from posthoc.storage.hashing import digest, weights_hash
+from posthoc.storage.cache import Entry
+from posthoc.storage.hashing import digest
 from posthoc.weights.safetensors_file import open_safetensors
-from posthoc.weights.tensors import read_entries, write_tensors
+from posthoc.weights.tensors import read_tensors, write_tensors
 
 FOLDER = "sweep-cache"
-_FORMAT = {"format": "posthoc-sweep-cache", "version": "2"}
+_FORMAT = {"format": "posthoc-sweep-cache", "version": "3"}
 _ENTRY = re.compile(r"[0-9a-f]{8}-[0-9a-f]{32}-\d+\.safetensors")
 _CHUNK = 2000
 
@@ -27,10 +28,6 @@ T = TypeVar("T")
 
 def _digest(value: Any) -> str:
     return digest(json.dumps(value, sort_keys=True, default=repr))
-
-
-def _checksum(name: str, rows: Tensor) -> str:
-    return digest(name, str(rows.dtype), tuple(rows.shape), weights_hash({"rows": rows}))
 
 
 class StaleScores(Exception):
@@ -58,6 +55,7 @@ class RowStore:
     def clear(self) -> None:
         """Delete the entries, and the folder if nothing else is in it."""
         self.has_reused = False
+        self._memory.clear()
         self._delete(keep=None)
         if self._folder and distributed.rank() == 0:
             with suppress(OSError):
@@ -70,7 +68,7 @@ class RowStore:
             if _ENTRY.fullmatch(path.name) and path.name[:8] != keep:
                 with suppress(PosthocError, OSError):
                     if open_safetensors(path).metadata.get("format") == _FORMAT["format"]:
-                        path.unlink()
+                        Entry(path).delete()
 
     def _name(self, series: Any, start: int) -> str:
         return f"{self._identity[:8]}-{_digest([self._identity, series])}-{start}.safetensors"
@@ -128,21 +126,17 @@ class RowStore:
     def _read(self, name: str) -> Tensor | None:
         if self._folder is None:
             return self._memory.get(name)
-        path = self._folder / name
-
-        def read() -> Tensor | None:
-            with suppress(PosthocError, KeyError):
-                if path.exists():
-                    file = open_safetensors(path)
-                    rows = read_entries(file.entries)["rows"]
-                    return rows if file.metadata["checksum"] == _checksum(name, rows) else None
-            return None
-
-        return distributed.on_rank0(read)
+        entry = Entry(self._folder / name)
+        return distributed.on_rank0(lambda: read_tensors(entry.path)["rows"] if entry.is_whole() else None)
 
     def _write(self, name: str, rows: Tensor) -> None:
         if self._folder is None:
             self._memory[name] = rows
-        else:
-            path, about = self._folder / name, _FORMAT | {"checksum": _checksum(name, rows)}
-            distributed.on_rank0(lambda: write_tensors(path, {"rows": rows}, about))
+            return
+        entry = Entry(self._folder / name)
+
+        def write() -> None:
+            with entry.writing() as draft:
+                write_tensors(draft, {"rows": rows}, _FORMAT)
+
+        distributed.on_rank0(write)

@@ -31,7 +31,7 @@ class Setup:
     facts: Mapping[str, Any] | None = None
     """None for a new run. For a stored one, what `facts()` gave; `own_state` is loaded afterwards."""
     open_model: Callable[..., Any] | None = None
-    """Opens a stored model or run as a `Model`, for a task that builds on one. It takes `calls` too."""
+    """Opens a stored model or run as a `Model`, for a task that builds on one. It is `open_base`."""
     rebuild_model: Callable[[dict[str, Any]], Any] | None = None
     """Builds a `Model` with fresh weights from the `blueprint` of another."""
 

@@ -114,6 +114,14 @@ def test_a_changed_teacher_is_noticed(cli, teacher, tmp_path, change):
     cli("train", *of(own), "--out", run).refused("has changed since this run began")
 
 
+def test_a_student_resumes_after_its_teacher_was_swept_again(cli, teacher, tmp_path, no_plots):
+    own = shutil.copytree(teacher, tmp_path / "teacher")
+    run, before = train(tmp_path / "run", *of(own), "train.samples=8"), posthoc.load(own).fingerprint()
+    cli("sweep", own, "--calls", 2, *SWEEP, "sweep.pictures=0").ok()
+    assert posthoc.load(own).fingerprint() != before
+    cli("train", *of(own), "--out", run).ok()
+
+
 def test_the_sweep_shows_the_teacher_at_both_costs(cli, student, teacher):
     record = json.loads(cli("sweep", student, *SWEEP, "--json").ok().out)
     rows = {role: row for row in record["final"] for role in row["roles"]}

@@ -99,6 +99,10 @@ def test_another_base_is_refused_unless_forced(cli, runs, tmp_path):
     style.save(tmp_path / "style")
     with pytest.raises(posthoc.PosthocError, match="another base"):
         posthoc.load(tmp_path / "style")
+    # As a sweep of the base leaves the winner that it replaces.
+    shutil.copytree(tmp_path / "moved", tmp_path / "other" / "set-aside" / "000" / "best")
+    drawn = posthoc.load(tmp_path / "style").sample([0], prompts=["a 5"])
+    assert torch.equal(drawn, style.sample([0], prompts=["a 5"]))
 
 
 def test_references_must_have_captions_and_the_bases_size(cli, runs, tmp_path):

@@ -1,6 +1,6 @@
 """A student of a few calls that learns to draw, from the same noise, what a denoising teacher draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -115,13 +115,16 @@ class Distill(Task, HasTeacher, SizedBySettings):
     def data_run(cls, model: DistillConfig) -> str:
         return model.teacher
 
-    def _open_teacher(self) -> Model:
+    def _open_teacher(self, prefer: Callable[[Model], bool] | None = None) -> Model:
         try:
-            teacher: Model = self._open_model(self.model.teacher)
+            teacher: Model = self._open_model(self.model.teacher, prefer=prefer)
         except PosthocError as error:
             raise PosthocError(f"cannot open the teacher: {error}") from error
         _denoising(teacher, self.model.teacher)
         teacher.check_weights()
+        return self._as_teacher(teacher)
+
+    def _as_teacher(self, teacher: Model) -> Model:
         # With churn a picture would not follow from its first noise, which is all that the student sees.
         return teacher.with_settings(**self.model.teacher_settings | {"churn": 0})
 
@@ -153,10 +156,12 @@ class Distill(Task, HasTeacher, SizedBySettings):
 
     def teacher(self) -> Model:
         """The one that the run began with, on the CPU."""
-        teacher = self._open_teacher()
+        teacher = self._open_teacher(
+            lambda one: self._as_teacher(one).fingerprint() == self.known.teacher_hash
+        )
         if teacher.fingerprint() != self.known.teacher_hash:
             raise PosthocError(
-                f"the teacher {self.model.teacher} has changed since this run began, perhaps by a new sweep. "
+                f"the teacher {self.model.teacher} has changed since this run began. "
                 "Put the old one back, or distil the new one in another --out."
             )
         return teacher

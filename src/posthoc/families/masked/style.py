@@ -1,6 +1,6 @@
 """StyleDrop (Sohn et al. 2023): a small adapter on a frozen text-conditioned masked model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -134,16 +134,19 @@ class Style(Task):
     def facts(self) -> dict[str, Any]:
         return self.known.model_dump(mode="json")
 
-    def _open_base(self) -> Model:
+    def _open_base(self, prefer: Callable[[Model], bool] | None = None) -> Model:
         assert self._open_model
         try:
-            return self._open_model(self.model.base)
+            return self._open_model(self.model.base, prefer=prefer)
         except PosthocError as error:
             raise PosthocError(f"cannot open the adapter's base: {error}") from error
 
+    def _was_trained_on(self, base: Model) -> bool:
+        return weights_fingerprint(base.task.main) == self.known.base_hash
+
     def use_base(self, base: Model | None = None, force: bool = False) -> None:
         name = "the given base" if base else self.model.base
-        base = base or self._base or self._open_base()
+        base = base or self._base or self._open_base(self._was_trained_on)
         found, own = facts_of(text_model(base, name)), self.known
         if (found.width, found.blocks) != (own.width, own.blocks):
             raise PosthocError(
