@@ -16,7 +16,9 @@ from posthoc.errors import PosthocError
 @click.argument("run", metavar="RUN|CHECKPOINTS")
 @click.argument("more", nargs=-1, metavar="[KEY=VALUE|CHECKPOINTS]...")
 @click.option(
-    "--calls", type=click.IntRange(min=1), help="The most network calls that a sample may cost. Default: 16."
+    "--calls",
+    type=click.IntRange(1, 10_000),
+    help="The most network calls that a sample may cost. Default: 16.",
 )
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the results. Default: RUN.")
 @click.option("--budget", metavar="IMAGES", help="Images the search may generate, such as 50k. Default: 8k.")

@@ -9,7 +9,6 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     PositiveFloat,
-    PositiveInt,
     model_validator,
 )
 
@@ -22,6 +21,7 @@ from posthoc.schema import Bytes, Count, Location, PositiveCount, Seconds, Secti
 from posthoc.training.config import Std
 from posthoc.units import parse_count
 
+MOST_CALLS = 10_000
 DEFAULT_STDS = (0.01, 0.025, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25)
 DEFAULT_TIMES = (0.25, 0.5, 0.75, 1.0)
 
@@ -50,7 +50,7 @@ class SweepConfig(Section):
     """The search at the end of a run."""
 
     enabled: bool = True
-    calls: PositiveInt | None = None
+    calls: int | None = Field(None, gt=0, le=MOST_CALLS)
     """The most network calls that a sample may cost. By default 16, or the run's own sampler's if more."""
     metric: Annotated[str, AfterValidator(_check_metric)] = "auto"
     """`loss` is held-out loss at fixed noise alone: it needs no samples, and cannot see guidance."""

@@ -24,6 +24,17 @@ class Reason:
     """Whether the user probably meant the file to be used."""
 
 
+HELD_OUT = "held-out"
+"""As a split: the validation split, or else the test split, or else what would be read anyway."""
+_HELD_OUT_SPLITS = ("val", "valid", "validation", "test", "testing")
+
+
+def split_meant(asked: str | None, known: Container[str]) -> str | None:
+    if asked != HELD_OUT:
+        return asked
+    return next((split for split in _HELD_OUT_SPLITS if split in known), None)
+
+
 OTHER_SPLIT = Reason("of another split; data.split chooses one")
 UNREAD_METADATA = Reason("a table that is applied to none of the items", warns=True)
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from posthoc.data.account import OTHER_SPLIT, Reason
+from posthoc.data.account import OTHER_SPLIT, Reason, split_meant
 from posthoc.data.limits import MAX_ARRAY_BYTES
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.muse import is_token_array, list_token_array
@@ -182,6 +182,7 @@ def _idx_labels(path: Path) -> list[Path]:
 def list_idx(files: Sequence[Path], split: str | None) -> Listing:
     """One split among the image files of a folder, with the labels that lie beside it."""
     by_split = {IDX_IMAGES.sub("", file.name).strip("-_.").replace("t10k", "test"): file for file in files}
+    split = split_meant(split, [name.rpartition("-")[2] for name in by_split])
     chosen = [name for name in by_split if name.endswith(split or "train")]
     if not split and len(by_split) == 1:
         chosen = list(by_split)

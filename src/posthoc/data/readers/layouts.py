@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, Reason
+from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, Reason, split_meant
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.shards import Shards
@@ -39,6 +39,7 @@ def choose_split(
 ) -> list[str]:
     """The `names` whose entry in `splits` is the one asked for, or else in the training split, if any."""
     known = {split for split in splits if split}
+    asked = split_meant(asked, known)
     if asked and asked.lower() not in known:
         raise PosthocError(f"{origin} has no split '{asked}'.{suggestion(asked, known)}")
     wanted = {asked.lower()} if asked else known & {"train", "training"}

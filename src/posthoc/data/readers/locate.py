@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from posthoc import progress
-from posthoc.data.account import OTHER_SPLIT, Reason
+from posthoc.data.account import HELD_OUT, OTHER_SPLIT, Reason, split_meant
 from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.files.shards import TAR_ENDINGS, Shards, Tar
 from posthoc.data.files.stores import Folder, Store, Zip, suffix_of
@@ -42,13 +42,13 @@ def _list(written: str, options: SetConfig, config: DataConfig) -> Listing:
     if written in BUILT_IN and Path(written).exists():
         warn(f"'{written}' is the built-in data set. For the folder of that name, write ./{written}.")
     if written == "digits":
-        if options.split not in (None, "train"):
+        if options.split not in (None, "train", HELD_OUT):
             raise PosthocError(
                 f"digits has no split '{options.split}'. In training, data.holdout sets one aside."
             )
         return arrays.list_digits()
     if written == "fashion-mnist":
-        path = arrays.fashion_folder(options.split)
+        path = arrays.fashion_folder(split_meant(options.split, ["test"]))
     else:
         path = from_hub(written) if written.startswith(_HUB) else Path(written)
     if path.is_dir():

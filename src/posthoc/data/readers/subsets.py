@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES
+from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, split_meant
 from posthoc.data.config import SetConfig
 from posthoc.data.files.stores import Folder, inside_name
 from posthoc.errors import PosthocError, suggestion
@@ -70,8 +70,9 @@ def keep_subset(store: Folder, options: SetConfig) -> SetConfig:
         raise PosthocError(f"{store.path} has {fault}: set data.subset.{hint}")
     by_split = _patterns_by_split(configs[chosen], store.where(_CARD))
     everything = [pattern for patterns in by_split.values() for pattern in patterns]
-    wanted = by_split.get((options.split or "train").lower())
-    if options.split and not wanted and "" not in by_split:
+    split = split_meant(options.split, by_split)
+    wanted = by_split.get((split or "train").lower())
+    if split and not wanted and "" not in by_split:
         raise PosthocError(f"the subset '{chosen}' has no split '{options.split}'.{suggestion('', by_split)}")
     kept = {name for name in store.names if _matches(name, wanted or everything)}
     if not kept:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from posthoc.data.account import HELD_OUT
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 from posthoc.ema.finding.facts import Checkpoint
@@ -67,7 +68,8 @@ class DiffusionScore(Score):
         placed(self._model, device)
         self._task, self._base, self._network = task, base, task.sampled_names[0]
         size = {"resolution": (task.spec.height, task.spec.width), "channels": task.spec.channels}
-        found = open_data(DataConfig(path=data, captions=caption, labels=False, **size), adjustable=False)
+        config = DataConfig(path=data, split=HELD_OUT, captions=caption, labels=False, **size)
+        found = open_data(config, adjustable=False)
         images = found.reference
         if task.takes_prompts and not images.spec.captioned:
             raise PosthocError(
