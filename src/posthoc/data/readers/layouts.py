@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, Reason, split_meant
+from posthoc.data.account import HELD_OUT, OTHER_SPLIT, TABLE_NAMES, Reason, split_meant
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.shards import Shards
@@ -131,6 +131,8 @@ def _keep_split(listing: Listing, store: Store, asked: str | None) -> None:
     tops = [top and top.lower() for top in _top_folders(store, listing.names)]
     if asked and all(asked in name.split("/") for name in listing.names):
         return
+    if asked == HELD_OUT and "train" not in tops and not set(tops) <= set(SPLITS):
+        return  # A folder named `test` among others is a class.
     if asked or set(tops) <= set(SPLITS):
         kept = choose_split(listing.names, tops, asked, store.path)
         others = set(listing.names) - set(kept)
