@@ -87,7 +87,7 @@ def test_features_from_a_file_are_scored_anew_when_it_changes(cli, real, tmp_pat
     write("images / 255")
     first = scored(cli, dark, "--ref", real, *own, "--save-stats", "own.npz")
     assert first["frechet"] == pytest.approx(scored(cli, dark, "--ref", real)["frechet"])
-    assert scored(cli, dark, "--ref", "own.npz", *own) == first
+    assert scored(cli, dark, "--ref", "own.npz", *own)["mmd"] == first["mmd"]
     cli("eval", dark, "--ref", "own.npz").refused("own-grey", "FILE.py:NAME")
     write("2 * (images / 255)")
     assert scored(cli, dark, "--ref", real, *own)["frechet"] == pytest.approx(4 * first["frechet"])

@@ -10,10 +10,14 @@ from posthoc.cli.terminal import say
 from posthoc.errors import PosthocError
 from posthoc.units import parse_count
 
+_USUAL_SEEDS = "0-63"
+
 
 @click.command("sample")
 @click.argument("name", metavar="MODEL")
-@click.option("--seeds", default="0-63", show_default=True, help="One sample a seed, as in 0-63 or 1,5,7.")
+@click.option(
+    "--seeds", help="One sample a seed, as in 1,5,7. Default: 0-63, or one for each file of --image."
+)
 @click.option(
     "--out", type=click.Path(path_type=Path, file_okay=False), help="The folder for 000000.png, ..."
 )
@@ -53,11 +57,11 @@ from posthoc.units import parse_count
 @click.option(
     "--format", "kind", type=click.Choice(["mp4", "gif"]), help="Of the clips in --out. Default: mp4."
 )
-@click.option("--batch", type=click.IntRange(min=1), default=64, show_default=True)
+@click.option("--batch", type=click.IntRange(min=1), help="Samples at once. Default: what suits the device.")
 @model_options
 def command(
     name: str,
-    seeds: str,
+    seeds: str | None,
     out: Path | None,
     grid: Path | None,
     label: str | None,
@@ -70,11 +74,11 @@ def command(
     frames: str | None,
     fps: float | None,
     kind: str | None,
-    batch: int,
+    batch: int | None,
     **choice: Any,
 ) -> None:
     """Draw samples from a run, a model folder, a diffusers pipeline or a published pickle."""
-    numbers = parse_seeds(seeds)
+    numbers = parse_seeds(seeds or _USUAL_SEEDS)
     if out is None and grid is None:
         raise PosthocError("say where the samples go: --out DIR, --grid FILE or both.")
     if prompt is not None and prompts is not None:
@@ -82,16 +86,16 @@ def command(
     length = None if frames is None else parse_count(frames)
 
     from posthoc.data.prompts import read_prompts
-    from posthoc.tasks.interpolation import interpolated
-    from posthoc.tasks.pictures import start_condition
+    from posthoc.tasks.pictures import count_of
+    from posthoc.tasks.request import SampleRequest
     from posthoc.tasks.sample_files import SampleFiles
 
     texts = read_prompts(prompts) if prompts else prompt
     model = open_chosen_model(name, **choice)
-    condition = model.condition(numbers, label, texts)
-    condition |= start_condition(model.task, model.settings, numbers, image, mask, strength)
-    if between:
-        numbers, condition = interpolated(model.task, numbers, condition, between)
+    if seeds is None and image and image.is_dir():
+        numbers = list(range(count_of(image, model.task)))
+    request = SampleRequest(numbers, label, texts, image, mask, strength, interpolate=between)
+    numbers, condition = request.for_task(model.task, model.settings)
     files = SampleFiles(model, numbers, condition, batch, out, grid, between, image)
     files.write(length, fps, kind, inputs=[image, mask, prompts])
     if out:

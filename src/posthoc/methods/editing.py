@@ -3,14 +3,21 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from posthoc.errors import PosthocError
+from posthoc.seeding import Noise
 
 Denoise = Callable[[Tensor, float], Tensor]
+_HIGHEST_LEVEL, _LOWEST_LEVEL = 80.0, 0.03
+_USUAL_EDGE = 32
+_LEVELS = 16
+_SPACING = 7
+_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -20,11 +27,25 @@ class Edit:
     clean: Tensor
     """The picture as the denoiser would give it."""
     strength: float
-    """The share of the sampler's steps that are taken: the last ones."""
+    """Above 0 and up to 1. It stands for a noise level, whatever the model's own sampler is."""
     redrawn: Tensor | None = None
     """bool (N, 1, H, W). None is everywhere."""
 
+    @property
+    def level(self) -> float:
+        """The noise at which a picture of 32 px is `strength` parts noise to 1 - `strength` parts itself.
+
+        Neighbouring pixels share their content, so a larger picture takes more noise to lose as much
+        (Hoogeboom et al. 2023).
+        """
+        if self.strength == 1:
+            return _HIGHEST_LEVEL
+        edge = math.sqrt(self.clean.shape[-2] * self.clean.shape[-1])
+        noise_to_picture = self.strength / (1 - self.strength)
+        return min(noise_to_picture * max(edge / _USUAL_EDGE, 0.5), _HIGHEST_LEVEL)
+
     def first_step(self, steps: int) -> int:
+        """For diffusers' pipelines, where the strength is the share of the steps that are taken."""
         if steps == 1:
             raise PosthocError("a sampler of one step sees only noise, so starting from an image takes more.")
         # Rounding first keeps 0.28 * 25 from counting as more than 7.
@@ -39,15 +60,46 @@ class Edit:
         return drawn if self.redrawn is None else torch.where(self.redrawn, drawn, known)
 
 
-def begin(
-    denoise: Denoise, start: Tensor, sigmas: Sequence[float], edit: Edit | None
+def edited(denoise: Denoise, start: Tensor, edit: Edit, noise: Noise) -> Tensor:
+    """The sampler of edits, from unit noise `start`.
+
+    A model's own sampler was chosen for whole pictures, and may skip the levels that an edit needs.
+    """
+    high = edit.level ** (1 / _SPACING)
+    low = min(_LOWEST_LEVEL, edit.level / 4) ** (1 / _SPACING)
+    levels = [(high + (low - high) * step / (_LEVELS - 1)) ** _SPACING for step in range(_LEVELS)]
+    # The filling hears of its surroundings only through the network, so it takes each step several times
+    # (RePaint, Lugmayr et al. 2022).
+    repeats = 1 if edit.redrawn is None else _REPEATS
+    x = edit.signal + start * levels[0]
+    for step, (level, lower) in enumerate(pairwise(levels)):
+        for repeat in range(repeats):
+            if repeat:
+                x = x + math.sqrt(level**2 - lower**2) * noise.normal(f"edit{step}.{repeat}", *x.shape[1:])
+            estimate = edit.kept(denoise(x, level), edit.clean)
+            x = torch.lerp(estimate, x, lower / level)
+    return edit.kept(denoise(x, levels[-1]), edit.clean)
+
+
+def on_levels(
+    denoise: Denoise, start: Tensor, levels: Sequence[float], edit: Edit | None
 ) -> tuple[Denoise, Tensor, Sequence[float]]:
-    """A solver's arguments, for unit noise `start`."""
+    """A solver's arguments for a student, which knows only these `levels`. The last is 0.
+
+    An edit begins at the one nearest to its own.
+    """
     if edit is None:
-        return denoise, start * sigmas[0], sigmas
-    sigmas = sigmas[edit.first_step(len(sigmas) - 1) :]
-    # With the known part as its estimate, every solver keeps that part at the picture plus noise.
-    return lambda x, sigma: edit.kept(denoise(x, sigma), edit.clean), edit.signal + start * sigmas[0], sigmas
+        return denoise, start * levels[0], levels
+    if len(levels) == 2:
+        raise PosthocError("a student of one step sees only noise, so starting from an image takes more.")
+    places = range(0 if edit.strength == 1 else 1, len(levels) - 1)
+    first = min(places, key=lambda place: abs(math.log(levels[place] / edit.level)))
+
+    def denoise_the_rest(x: Tensor, level: float) -> Tensor:
+        # With the known part as its estimate, a solver keeps that part at the picture plus noise.
+        return edit.kept(denoise(x, level), edit.clean)
+
+    return denoise_the_rest, edit.signal + start * levels[first], levels[first:]
 
 
 def slerp(first: Tensor, second: Tensor, share: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor
 
-from posthoc.methods.editing import Denoise, Edit, begin
+from posthoc.methods.editing import Denoise
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 
@@ -118,8 +118,8 @@ def solve(
     start: Tensor,
     config: SolverConfig,
     noise: Noise | None = None,
-    edit: Edit | None = None,
 ) -> Tensor:
     """From unit noise `start` to data. `noise` feeds the churn."""
     churn = _no_churn if noise is None else partial(_churn, config, noise)
-    return config.solvers[config.solver](*begin(denoise, start, config.sigmas(), edit), churn)
+    sigmas = config.sigmas()
+    return config.solvers[config.solver](denoise, start * sigmas[0], sigmas, churn)

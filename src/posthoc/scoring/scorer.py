@@ -76,13 +76,6 @@ class Judge:
         return replace(self, reference=replace(self.reference, pictures=pictures))
 
 
-def default_batch(model: Model) -> int:
-    """Small samples need large batches to keep a device busy, and large ones must fit its memory."""
-    task, spec = model.task, model.last.task.spec
-    pixels = spec.height * spec.width * (spec.frames or 1)
-    return max(4, min(256, (2**16 if task.device.type == "cpu" else 2**21) // pixels))
-
-
 def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
     """Refuse, before any training, a sweep that could not be run after it."""
     if config.by_loss and not task.has_held_out_loss:
@@ -117,7 +110,7 @@ class Scorer:
         self._model, self._task = model, model.task
         self.data = real if isinstance(real, Data) else None
         self.real = real.reference if isinstance(real, Data) else real
-        self._batch = batch or default_batch(model)
+        self._batch = batch or model.usual_batch
         self._encoded_conditions = lru_cache(16)(self._encode_conditions)
 
     @cached_property
@@ -187,8 +180,7 @@ class Scorer:
         return Judge(extractor, reference, self.pairs.thumbnails if self.takes_sources else None)
 
     def _draw(self, model: Model, seeds: Sequence[int]) -> Tensor:
-        ((_, samples),) = model.batches(seeds, self.condition(seeds), len(seeds))
-        return samples
+        return torch.cat([samples for _, samples in model.batches(seeds, self.condition(seeds), len(seeds))])
 
     def pictures(self, model: Model, seeds: Sequence[int]) -> Tensor:
         return distributed.spread(seeds, lambda part: self._draw(model, part), self._batch, "pictures")

@@ -17,11 +17,12 @@ from posthoc.methods.pixels import NotFinite
 from posthoc.schema import Section
 from posthoc.storage.hashing import digest, weights_fingerprint
 from posthoc.tasks.base import Task
+from posthoc.tasks.batches import in_batches, usual_batch
 from posthoc.tasks.chain import check_link, handed_on
-from posthoc.tasks.interpolation import interpolated
-from posthoc.tasks.labels import Label, class_numbers, with_prompts
+from posthoc.tasks.labels import Label
 from posthoc.tasks.model_folder import write_model
-from posthoc.tasks.pictures import Pictures, start_condition
+from posthoc.tasks.pictures import Pictures
+from posthoc.tasks.request import SampleRequest
 from posthoc.tasks.streaming import stream
 from posthoc.training.allocator import keep_freed_memory
 
@@ -78,7 +79,7 @@ class Model:
         noise: Tensor | None = None,
         interpolate: int | None = None,
         frames: int | None = None,
-        batch: int = 64,
+        batch: int | None = None,
         **settings: Any,
     ) -> Tensor:
         """One uint8 image (C, H, W) or clip (C, T, H, W) a seed, stacked, on the CPU.
@@ -91,19 +92,12 @@ class Model:
         A model that draws from a picture, such as an enlarger, takes that as `image`.
         Clips are as long as in training or as the given ones, or `frames` long.
         """
-        if len(seeds) == 0:
-            raise PosthocError("there are no seeds to sample. Give some, as in range(16).")
-        condition = self.condition(seeds, label, prompt)
         # A task's own setting may have one of these names.
         own: dict[str, Any] = {"strength": strength, "noise": noise, "interpolate": interpolate}
         taken = {key: own.pop(key) for key in own.keys() & type(self.settings).model_fields}
         settings |= {key: value for key, value in taken.items() if value is not None}
-        chosen = self.with_settings(**settings).settings
-        condition |= start_condition(
-            self.task, chosen, seeds, image, mask, own.get("strength"), own.get("noise")
-        )
-        if own.get("interpolate") is not None:
-            seeds, condition = interpolated(self.task, seeds, condition, own["interpolate"])
+        request = SampleRequest(seeds, label, prompt, image, mask, **own)
+        seeds, condition = request.for_task(self.task, self.with_settings(**settings).settings)
         if frames is not None or (self.task.spec.frames and "source" in condition):
             frames = self.usual_frames(condition) if frames is None else frames
             return torch.cat([*self.segments(seeds, frames, condition, batch, **settings)], 2)
@@ -145,43 +139,27 @@ class Model:
             )
         return replace(self, settings=self.settings.replace(**changes), precision=precision, then=then)
 
-    def condition(
-        self,
-        seeds: Sequence[int],
-        label: Label | Sequence[Label] | None = None,
-        prompt: str | Sequence[str] | None = None,
-    ) -> Batch:
-        """The condition of each seed. Several prompts take turns, as classes do."""
-        if label is not None and prompt is not None:
-            raise PosthocError("give a class or a prompt, not both.")
-        if label is not None:
-            # A seed equal to the class's number has that class's turn.
-            numbers = class_numbers(self.task.spec.classes, label, len(seeds))
-            if not (condition := self.task.condition(numbers)) and seeds:
-                hint = " Give a prompt." if self.task.takes_prompts else ""
-                raise PosthocError(f"this model takes no class.{hint}")
-            return condition
-        if self.task.source_shape and self.task.spec.classes:
-            raise PosthocError("this model must be told the class of its picture. Give --class.")
-        if prompt is None:
-            return self.task.condition(seeds)
-        if not self.task.takes_prompts:
-            raise PosthocError("this model was not trained on text, so it takes no prompt.")
-        return with_prompts({}, seeds, [prompt] if isinstance(prompt, str) else prompt)
+    @property
+    def usual_batch(self) -> int:
+        return usual_batch(self.last.task.spec, self.task.device)
 
     def batches(
-        self, seeds: Sequence[int], condition: Batch | None = None, batch: int = 64, **settings: Any
+        self, seeds: Sequence[int], condition: Batch | None = None, batch: int | None = None, **settings: Any
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """The seeds and samples of one batch after another."""
         for part, _, samples in self.with_settings(**settings).sourced_batches(seeds, condition, batch):
             yield part, samples
 
     def sourced_batches(
-        self, seeds: Sequence[int], condition: Batch | None, batch: int
+        self, seeds: Sequence[int], condition: Batch | None, batch: int | None
     ) -> Iterator[tuple[Sequence[int], Tensor | None, Tensor]]:
         """`batches`, and between seeds and samples the sources that the last stage drew from, if any."""
-        for part, own in self._split(seeds, condition, batch):
-            yield part, *self._draw(part, own)
+        condition = self._checked(seeds, condition, batch)
+
+        def draw(part: slice) -> tuple[Sequence[int], Tensor | None, Tensor]:
+            return seeds[part], *self._draw(seeds[part], _part_of(condition, part))
+
+        return in_batches(self.task, len(seeds), batch or self.usual_batch, draw)
 
     def _draw(self, seeds: Sequence[int], condition: Batch) -> tuple[Tensor | None, Tensor]:
         if self.then and self.task.spec.frames:
@@ -198,7 +176,7 @@ class Model:
         seeds: Sequence[int],
         frames: int,
         condition: Batch | None = None,
-        batch: int = 64,
+        batch: int | None = None,
         **settings: Any,
     ) -> Iterator[Tensor]:
         """All seeds' clips, one (N, C, T, H, W) after another in time, as `save_video_grid` takes them."""
@@ -206,23 +184,22 @@ class Model:
             raise PosthocError("this model makes images, so it takes no number of frames.")
         if frames < 1:
             raise PosthocError(f"frames is {frames}, but it should be at least 1.")
-        chosen, parts = self.with_settings(**settings), self._split(seeds, condition, batch)
-        for pieces in zip(*(stream(chosen, *part, frames) for part in parts), strict=True):
+        chosen, condition = self.with_settings(**settings), self._checked(seeds, condition, batch)
+        size = batch or self.usual_batch
+        parts = [slice(start, start + size) for start in range(0, len(seeds), size)]
+        streams = [stream(chosen, seeds[part], _part_of(condition, part), frames) for part in parts]
+        for pieces in zip(*streams, strict=True):
             yield torch.cat([piece.cpu() for piece in pieces])
 
-    def _split(
-        self, seeds: Sequence[int], condition: Batch | None, batch: int
-    ) -> Iterator[tuple[Sequence[int], Batch]]:
-        condition = self.task.condition(seeds) if condition is None else condition
-        if batch < 1:
+    def _checked(self, seeds: Sequence[int], condition: Batch | None, batch: int | None) -> Batch:
+        """The condition, by default the task's own, once it is clear that this model can draw."""
+        if batch is not None and batch < 1:
             raise PosthocError(f"batch is {batch}, but it should be at least 1.")
         self.check_weights()
         guide = self.guide
         if guide and (guide.then or not self.task.takes_guide or type(guide.task) is not type(self.task)):
             raise PosthocError("this kind of model cannot be guided by that one.")
-        for start in range(0, len(seeds), batch):
-            part = slice(start, start + batch)
-            yield seeds[part], {key: value[part] for key, value in condition.items()}
+        return self.task.condition(seeds) if condition is None else condition
 
     def check_weights(self) -> None:
         """Refuse NaN and infinity, here or in the guide. They would give black pictures."""
@@ -254,3 +231,7 @@ class Model:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a model folder, replacing the model that is there."""
         write_model(self, folder)
+
+
+def _part_of(condition: Batch, part: slice) -> Batch:
+    return {key: value[part] for key, value in condition.items()}

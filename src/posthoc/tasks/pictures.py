@@ -16,7 +16,7 @@ from posthoc.data.limits import MAX_IMAGE_BYTES
 from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.data.readers.listing import natural
 from posthoc.data.types import Batch
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, warn
 from posthoc.methods.editing import Edit, hide
 from posthoc.tasks.base import Task
 from posthoc.tasks.capabilities import HasTeacher, ReadsSources, SizedBySettings
@@ -28,6 +28,7 @@ Pictures = Picture | Sequence[Picture]
 DEFAULT_STRENGTH = 0.5
 """Without a mask. With one it is 1."""
 _MOST_HELD = 2**32
+_WHITE = 240
 
 
 def picture_task(task: Task) -> Any:
@@ -88,6 +89,11 @@ def _files(folder: Any, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path
     return files
 
 
+def count_of(folder: Path, task: Task) -> int:
+    """How many pictures or clips a folder holds for this task."""
+    return len(_files(folder, VIDEO_SUFFIXES if task.spec.frames else IMAGE_SUFFIXES))
+
+
 def of_each_seed(given: Any, seeds: Sequence[int], kind: str) -> list[Picture]:
     if _is_folder(given):
         files = _files(given, VIDEO_SUFFIXES if kind == "clip" else IMAGE_SUFFIXES)
@@ -124,6 +130,33 @@ def _called(mask: Picture) -> str:
     return "the mask" if isinstance(mask, Tensor) else f"the mask {mask}"
 
 
+def _marked(mask: Picture, image_size: tuple[int, ...], shape: tuple[int, int, int]) -> Tensor:
+    """bool (H, W) at the model's size: the part that a mask asks to redraw."""
+    size = fitted(mask, Preparation(1, 1, 1))[1]
+    if size != image_size:
+        raise PosthocError("{} is {}x{}, and its image is {}x{}.".format(_called(mask), *size, *image_size))
+    colours, alpha = fitted(mask, Preparation(4, *size))[0].tensor_split([3])
+    is_clear, is_white = alpha[0] < 128, colours.float().mean(0) >= 128
+    painted = colours[:, ~is_clear]
+    if not is_clear.any():
+        marked = is_white
+    elif painted.numel() and (painted >= _WHITE).all():
+        marked = ~is_clear  # White strokes on an empty layer.
+    else:
+        marked = is_clear  # A picture with a hole erased in it.
+    if not marked.any():
+        raise PosthocError(f"{_called(mask)} marks nothing. Paint the part to fill in white, or erase it.")
+    # A pixel is redrawn if any of it is marked, so a thin stroke outlives the shrinking.
+    height, width = shape[1:]
+    scale = min(size[0] / height, size[1] / width)
+    kept_height, kept_width = round(height * scale), round(width * scale)
+    top, left = (size[0] - kept_height) // 2, (size[1] - kept_width) // 2
+    middle = marked[None, top : top + kept_height, left : left + kept_width]
+    if not middle.any():
+        raise PosthocError(f"{_called(mask)} marks only a part that is cropped off at this model's size.")
+    return F.adaptive_max_pool2d(middle.float(), (height, width))[0] > 0
+
+
 def _pictures(
     shape: tuple[int, int, int], seeds: Sequence[int], image: Pictures, mask: Pictures | None
 ) -> Batch:
@@ -133,18 +166,13 @@ def _pictures(
         return {"image": pixels}
     by_name = _is_folder(image) and _is_folder(mask)
     masks = _masks_by_name(mask, images) if by_name else of_each_seed(mask, seeds, "mask")
-    levels, mask_sizes = stacked(masks, Preparation(1, *shape[1:], background=(0, 0, 0)))
-    # One mask for all seeds stays one in memory.
-    chosen = (levels if levels.stride(0) else levels[:1])[:, 0] >= 128
-    for one, mask_size, size in zip(masks, mask_sizes, sizes, strict=True):
-        if mask_size != size:
-            raise PosthocError("{} is {}x{}, and its image is {}x{}.".format(_called(one), *mask_size, *size))
-    for one, marked in zip(masks, chosen, strict=False):
-        if not marked.any():
-            raise PosthocError(
-                f"{_called(one)} marks nothing. Paint the part to fill in white, the rest black."
-            )
-    return {"image": pixels, "mask": chosen.expand(len(seeds), -1, -1)}
+    distinct = {(id(one), size): one for one, size in zip(masks, sizes, strict=True)}
+    marked = {key: _marked(one, key[1], shape) for key, one in distinct.items()}
+    if len(marked) == 1:
+        # One mask for all seeds stays one in memory.
+        return {"image": pixels, "mask": next(iter(marked.values())).expand(len(seeds), -1, -1)}
+    chosen = [marked[id(one), size] for one, size in zip(masks, sizes, strict=True)]
+    return {"image": pixels, "mask": torch.stack(chosen)}
 
 
 def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor:
@@ -158,7 +186,28 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
     pictures = of_each_seed(image, seeds, kind)
     if isinstance(reader := picture_task(task), ReadsSources):
         return reader.read_sources(pictures)
-    return stacked(pictures, Preparation(*task.source_shape))[0]
+    sources, sizes = stacked(pictures, Preparation(*task.source_shape))
+    _check_not_shrunk(task, pictures, sizes)
+    return sources
+
+
+def _check_not_shrunk(task: Task, pictures: Sequence[Picture], sizes: Sequence[tuple[int, ...]]) -> None:
+    """An enlarger works at one size. A larger picture loses detail on the way in."""
+    assert task.source_shape
+    taken = task.source_shape[1:]
+    larger = {
+        size: one
+        for one, size in zip(pictures, sizes, strict=True)
+        if size[0] > taken[0] and size[1] > taken[1]
+    }
+    if not larger:
+        return
+    size = max(larger)
+    name = "a given picture" if isinstance(larger[size], Tensor) else larger[size]
+    warn(
+        f"{name} is {size[0]}x{size[1]}, and this model takes {taken[0]}x{taken[1]}. It is cropped and "
+        "shrunk to that first, so the result holds less of its detail."
+    )
 
 
 def _noise(shape: tuple[int, ...], count: int, noise: Tensor) -> Tensor:
@@ -213,7 +262,7 @@ def edit_of(condition: Batch, encode: Callable[[Tensor], Tensor], device: torch.
         return None
     image, strength = condition["image"].to(device), float(condition["strength"][0])
     if "mask" not in condition:
-        return Edit(encode(image), strength)
+        return Edit(encode(image), strength) if strength < 1 else None
     mask = condition["mask"].to(device)
     clean = encode(hide(image, mask) if strength == 1 else image)
     # A latent is redrawn if any of its pixels is.

@@ -27,7 +27,7 @@ class SampleFiles:
     model: Model
     seeds: Sequence[int]
     condition: Batch
-    batch: int
+    batch: int | None
     out: Path | None
     grid: Path | None
     between: int | None

@@ -5,12 +5,13 @@ import pytest
 import torch
 from PIL import Image
 from pipelines import latent_data, sd3_pipeline, text_pipeline
-from tiny import DIGITS, LEARNED, LOOP, STUDENT
+from tiny import DIGITS, ENLARGER, LEARNED, LOOP, STUDENT
 
 from posthoc import PosthocError, load, media
-from posthoc.methods.editing import Edit, slerp
-from posthoc.methods.solvers import SolverConfig, solve
+from posthoc.methods.editing import Edit, edited, slerp
+from posthoc.seeding import Noise
 from posthoc.tasks.interpolation import start_noise
+from posthoc.tasks.request import SampleRequest
 
 HOLE = torch.zeros(8, 8, dtype=torch.bool)
 HOLE[1:6, 3:] = True
@@ -45,24 +46,77 @@ def read(path):
     return torch.tensor(np.array(Image.open(path)))[None]
 
 
-@pytest.mark.parametrize("solver", ["heun", "euler", "dpm++"])
-def test_an_edit_follows_the_exact_flow_of_gaussian_data(solver):
+def test_an_edit_follows_the_exact_flow_of_gaussian_data():
     """Unit Gaussian data has D = x / (1 + sigma^2), and its flow keeps x / sqrt(1 + sigma^2)."""
-    config, start, clean = (
-        SolverConfig(solver=solver, steps=400),
-        torch.randn(1, 1, 8, 8),
-        torch.randn(1, 1, 8, 8),
-    )
+    start, clean = torch.randn(2, 1, 1, 32, 32)
+    result = edited(lambda x, sigma: x / (1 + sigma**2), start, Edit(clean, 0.5), Noise.of([0]))
+    assert torch.allclose(result, (clean + start) / math.sqrt(2), rtol=0.06)
+
+
+def test_a_filling_agrees_with_its_surroundings():
+    """Each picture of this data has one grey, so the surroundings leave only one right filling."""
 
     def denoise(x, sigma):
-        # Outside the hole, the network must see the picture under noise of the level that it is told.
-        assert torch.allclose(x[..., ~HOLE], (clean + sigma * start)[..., ~HOLE], atol=1e-4)
-        return x / (1 + sigma**2)
+        return (x.mean((2, 3), keepdim=True) * 64 / (64 + sigma**2)).expand_as(x)
 
-    result = solve(denoise, start, config, edit=Edit(clean, 0.4, HOLE[None, None]))
-    sigma = config.sigmas()[240]
-    expected = torch.where(HOLE, (clean + sigma * start) / math.hypot(1, sigma), clean)
-    assert torch.allclose(result, expected, atol=0.02)
+    clean, noise = torch.full((32, 1, 8, 8), 0.7), Noise.of(range(32))
+    filled = edited(denoise, noise.normal("start", 1, 8, 8), Edit(clean, 1, HOLE[None, None]), noise)
+    assert (filled - 0.7).abs().max() < 0.02
+
+
+def test_an_edit_does_not_depend_on_the_sampler_that_a_sweep_chose(run):
+    model, given = load(run), images(2)
+    swept = model.with_settings(solver="euler", steps=3, sigma_max=30, sigma_min=0.3, rho=2)
+    for mask in (None, HOLE):
+        assert torch.equal(*(one.sample([0, 1], image=given, mask=mask) for one in (model, swept)))
+
+
+@pytest.mark.parametrize("form", ["white on black", "erased from the picture", "white on an empty layer"])
+def test_masks_as_editors_save_them(run, tmp_path, form):
+    """Eight times the model's size, with a stroke far thinner than one of its pixels."""
+    photo = np.random.default_rng(0).integers(0, 256, (64, 64, 3), "uint8")
+    marked = np.kron(HOLE.numpy(), np.ones((8, 8))) > 0
+    marked[:, 3] = True
+    white = np.uint8(255) * marked
+    mask = {
+        "white on black": white,
+        "erased from the picture": np.dstack([photo, 255 - white]),
+        "white on an empty layer": np.dstack([white] * 4),
+    }[form]
+    Image.fromarray(photo).save(tmp_path / "photo.png")
+    Image.fromarray(mask).save(tmp_path / "mask.png")
+    model = load(run)
+    request = SampleRequest([0], image=tmp_path / "photo.png", mask=tmp_path / "mask.png")
+    assert torch.equal(
+        request.for_task(model.task, model.settings)[1]["mask"][0], HOLE | (torch.arange(8) == 0)
+    )
+
+
+def test_every_picture_of_a_folder_is_enlarged_and_a_large_one_is_named(cli, runs, tmp_path):
+    for number in range(70):
+        media.save_image(images(1)[0, :, :2, :2], tmp_path / f"small/{number}.png")
+    enlarger = runs.trained(*ENLARGER)
+    assert not cli("sample", enlarger, "--image", tmp_path / "small", "--out", tmp_path / "all").ok().err
+    assert len(list(tmp_path.glob("all/*.png"))) == 70
+    media.save_image(images(1)[0], tmp_path / "large.png")
+    shrunk = cli(
+        "sample", enlarger, "--image", tmp_path / "large.png", "--seeds", 0, "--out", tmp_path / "one"
+    )
+    assert "large.png is 8x8, and this model takes 2x2" in " ".join(shrunk.ok().err.split())
+
+
+def test_a_batch_that_does_not_fit_is_halved(run):
+    model, sizes = load(run), []
+    whole = model.sample(range(10))
+
+    def small_memory(_, arguments):
+        sizes.append(len(arguments[0]))
+        if sizes[-1] > 3:
+            raise torch.OutOfMemoryError
+
+    model.task.main.register_forward_pre_hook(small_memory)
+    assert close(model.sample(range(10)), whole)
+    assert sizes[:2] == [10, 5] and set(sizes[2:]) == {2}
 
 
 def test_slerp_turns_evenly_and_takes_equal_noises():
@@ -134,7 +188,7 @@ def test_a_pipeline_edits_as_diffusers_does(tmp_path, make, name):
 
 def test_the_least_strength_gives_the_picture_back(run):
     given = images(2)
-    assert close(load(run).sample([0, 1], image=given, strength=0.01, sigma_min=0.001), given)
+    assert close(load(run).sample([0, 1], image=given, strength=0.002), given)
 
 
 def test_seeds_take_a_folders_images_in_turn_with_masks_of_their_name(cli, run, tmp_path):
@@ -175,7 +229,6 @@ def test_interpolation_is_written_as_rows_frames_or_a_video(cli, run, tmp_path):
         ({"image": images(2).float()}, "a picture is uint8"),
         ({"image": [Image.new("L", (8, 8))] * 2}, "not Image"),
         ({"image": images(2), "mask": torch.stack([HOLE, HOLE & False])}, "marks nothing"),
-        ({"image": images(2), "steps": 1}, "one step"),
         ({"noise": torch.zeros(3, 1, 8, 8)}, r"should be floating point \(1, 8, 8\)"),
         ({"noise": torch.full((1, 8, 8), math.inf)}, "NaN or infinity"),
         ({"interpolate": 0}, "1 or more"),

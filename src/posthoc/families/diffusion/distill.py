@@ -15,7 +15,7 @@ from posthoc.data.types import Batch, Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
 from posthoc.families.diffusion.distill_loss import clipped, distance, log_contrast, student_sigmas
 from posthoc.families.diffusion.task import Diffusion
-from posthoc.methods.editing import Edit, begin
+from posthoc.methods.editing import Edit, on_levels
 from posthoc.methods.pixels import check_finite
 from posthoc.methods.solvers import euler
 from posthoc.schema import Location, PositiveCount, Section
@@ -207,7 +207,7 @@ class Distill(Task, HasTeacher, SizedBySettings):
 
     def _generate(self, start: Tensor, condition: Batch, edit: Edit | None = None) -> Tensor:
         denoise = self.student.conditioned(condition, start.shape[0])
-        return euler(*begin(denoise, start, [*self.known.sigmas, 0.0], edit))
+        return euler(*on_levels(denoise, start, [*self.known.sigmas, 0.0], edit))
 
     def _loss(self, batch: Batch, step: Step) -> Tensor:
         # The targets are exact, so dropout would only blur them.

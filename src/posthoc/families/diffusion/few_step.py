@@ -2,9 +2,14 @@
 
 from typing import Literal
 
+from torch import Tensor
+
 from posthoc.errors import PosthocError
 from posthoc.families.diffusion.sampling import DiffusionSettings
 from posthoc.families.diffusion.task import Diffusion
+from posthoc.methods.editing import Denoise, Edit, on_levels
+from posthoc.methods.solvers import euler
+from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup
 from posthoc.tasks.settings import SearchSpace
 
@@ -23,6 +28,11 @@ class FewStep(Diffusion):
                 "the task 'few-step' only samples imported students. Train one with 'distill'."
             )
         super().__init__(setup)
+
+    def _edited(
+        self, denoise: Denoise, start: Tensor, edit: Edit, settings: DiffusionSettings, noise: Noise
+    ) -> Tensor:
+        return euler(*on_levels(denoise, start, settings.sigmas(), edit))
 
     def search_space(self) -> SearchSpace:
         return {}

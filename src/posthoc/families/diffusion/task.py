@@ -19,7 +19,7 @@ from posthoc.families.diffusion.objectives import EdmObjective, Objective
 from posthoc.families.diffusion.sampling import Conditioned, DiffusionSettings, Predictions
 from posthoc.families.diffusion.sources import as_channels, fold
 from posthoc.methods.corruption import corrupt
-from posthoc.methods.editing import Edit
+from posthoc.methods.editing import Denoise, Edit, edited
 from posthoc.methods.latents import LatentSpace
 from posthoc.methods.magnitude import force_weight_norm
 from posthoc.methods.pixels import from_pixels, to_pixels
@@ -273,7 +273,14 @@ class Diffusion(Task, SizedBySettings):
         def denoise(x: Tensor, sigma: float) -> Tensor:
             return predictions.guided(x, sigma, settings.guidance_at(sigma))
 
-        return solve(denoise, start, settings, noise, edit)
+        if edit and noise:
+            return self._edited(denoise, start, edit, settings, noise)
+        return solve(denoise, start, settings, noise)
+
+    def _edited(
+        self, denoise: Denoise, start: Tensor, edit: Edit, settings: DiffusionSettings, noise: Noise
+    ) -> Tensor:
+        return edited(denoise, start, edit, noise)
 
 
 def _dropped(condition: Tensor | None, share: float, noise: Noise) -> Tensor | None:

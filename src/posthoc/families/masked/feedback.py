@@ -11,6 +11,7 @@ from posthoc.storage.copying import copy_inside
 from posthoc.storage.replacing import replacing
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.model import Model
+from posthoc.tasks.request import SampleRequest
 
 _FORMAT, _VERSION = "posthoc-feedback", 1
 _SCORES = "scores.json"
@@ -23,7 +24,8 @@ def write_candidates(model: Model, prompts: Sequence[str], each: int, folder: Pa
     assert isinstance(task, Style)
     seeds, rows = range(each * len(prompts)), []
     with atomic_path(folder) as partial:
-        for part, images in model.batches(seeds, model.condition(seeds, prompt=prompts), _BATCH):
+        _, condition = SampleRequest(seeds, prompt=prompts).for_task(model.task, model.settings)
+        for part, images in model.batches(seeds, condition, _BATCH):
             asked = [prompts[seed % len(prompts)] for seed in part]
             scores = task.alignment(images, asked)
             for seed, image, prompt, score in zip(part, images, asked, scores, strict=True):
