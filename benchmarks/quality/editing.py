@@ -50,7 +50,8 @@ def main():
     mask = (torch.arange(2 * row) >= row)[:, None].expand(-1, 2 * row)
     filled = model.sample(seeds, **given, mask=mask)
     pasted = torch.where(mask, plain, real["image"])
-    print(f"Seam: filled {seam(filled, row):.0f}, real {seam(real['image'], row):.0f}, pasted {seam(pasted, row):.0f}")
+    for name, pictures in (("filled", filled), ("real", real["image"]), ("pasted", pasted)):
+        print(f"Seam, {name}: {seam(pictures, row):.0f} levels")
     if options.picture:
         few = {key: value[:12] for key, value in given.items()}
         rows = [few["image"], *(model.sample(range(12), **few, strength=one) for one in (0.25, 0.5, 0.75))]
