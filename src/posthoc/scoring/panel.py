@@ -25,8 +25,8 @@ from posthoc.scoring.scorer import Judge, Scorer
 from posthoc.tasks.model import Model
 
 _FEWEST_REAL_IMAGES, _MOST_REAL_IMAGES, _REAL_IMAGES_A_CLASS = 3000, 10_000, 20
-_COPIES_ALLOWED = 0.05
-"""The share of near-copies that a candidate may have beyond that among the real images themselves."""
+_COPIES_ALLOWED, _COPIES_BEYOND_REAL = 0.05, 0.03
+"""The share of copies that a candidate may have. It is more where the real images repeat each other."""
 SECOND = "second_judge"
 
 
@@ -109,9 +109,8 @@ class Panel:
         if shares := [one.figures["agreement"].value for one in baselines if "agreement" in one.figures]:
             self.limits["agreement"] = max(shares)
         if any(guard.name == "copies" for guard in self.guards):
-            self.limits["copies"] = (
-                metric_named("copies").of_real(self.judge.reference) or 0
-            ) + _COPIES_ALLOWED
+            among_real = metric_named("copies").of_real(self.judge.reference) or 0
+            self.limits["copies"] = max(_COPIES_ALLOWED, among_real + _COPIES_BEYOND_REAL)
 
     def outcome(self, rows: Tensor, seeds: range, final: bool) -> Outcome:
         """From the features of `judges(final)`, or from losses."""

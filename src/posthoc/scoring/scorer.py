@@ -105,8 +105,15 @@ class Scorer:
     So do sources, from held-out items if there are any.
     """
 
-    def __init__(self, model: Model, real: Dataset | Data | None, batch: int | None = None) -> None:
-        """Given a run's whole `Data`, it can score held-out loss too."""
+    def __init__(
+        self,
+        model: Model,
+        real: Dataset | Data | None,
+        batch: int | None = None,
+        trained_on: Dataset | None = None,
+    ) -> None:
+        """Given a run's whole `Data`, it can score held-out loss too. `trained_on` is for other real data."""
+        self._trained_on = trained_on
         self._model, self._task = model, model.task
         self.data = real if isinstance(real, Data) else None
         self.real = real.reference if isinstance(real, Data) else real
@@ -162,7 +169,7 @@ class Scorer:
     @property
     def originals(self) -> Dataset | None:
         """What the model could have copied: all its training pictures or, without them, the real ones."""
-        originals = self.data.reference if self.data else self.real
+        originals = self._trained_on or (self.data.reference if self.data else self.real)
         if originals is None or originals.spec.kind != "pixels" or self.takes_sources:
             return None
         return for_scoring(originals)

@@ -12,6 +12,7 @@ from posthoc.models.run import StoredRun
 from posthoc.report.record import Kind
 from posthoc.report.sections import Gallery
 from posthoc.scoring.real_pictures import asked_of, real_images
+from posthoc.scoring.realism import closest_pictures
 from posthoc.search.runs.trials import Trials
 from posthoc.search.space import LENGTH, Candidate, Space
 from posthoc.search.sweep import Verdict
@@ -73,6 +74,9 @@ def gallery_of(trials: Trials, space: Space, verdict: Verdict[Candidate]) -> Gal
         sections[first] = {"real images": real, **sections[first]}
         if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
             sections[first] = {"sources": shown_like(sources, real), **sections[first]}
+    if not trials.panel.by_loss:
+        rows = trials.final_rows(winner)
+        sections |= closest_pictures(trials.panel, trials.model(winner), rows, config.pictures)
     return Gallery(sections, asked, trials.run.template.task.spec.fps)
 
 

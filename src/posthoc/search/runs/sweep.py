@@ -15,6 +15,7 @@ from posthoc.config.scoring import find_features, find_metric
 from posthoc.config.sweep import SweepConfig
 from posthoc.config.targets import Importer
 from posthoc.data.sources import Data, open_data
+from posthoc.data.types import Dataset
 from posthoc.ema.point import BASE
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.metric import Metric
@@ -23,10 +24,12 @@ from posthoc.models.open import load, open_base
 from posthoc.models.run import StoredRun, placed
 from posthoc.report.record import Column, Kind, Record, Role
 from posthoc.report.sections import Plot, Sections
+from posthoc.report.tables import with_margin
 from posthoc.scoring.colours import colours_of_model
 from posthoc.scoring.evaluation import reading_options
 from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.panel import Panel, scoring_importer
+from posthoc.scoring.realism import copying_warning, score_of_real
 from posthoc.scoring.scorer import Scorer, check_scorable
 from posthoc.search.driver import drive
 from posthoc.search.engine import Budget, Search
@@ -100,7 +103,7 @@ class RunSweep(Sweep[Candidate]):
         check_scorable(config, data, model.task)
         budget = _budget_of(config, run.template)
         guide = placed(open_base(config.guide), run.device) if config.guide else None
-        scorer = Scorer(model, data, config.batch)
+        scorer = Scorer(model, data, config.batch, trained_on=_training_pictures(run) if ref else None)
         panel = Panel(config, scorer, model, scoring_importer(run, config), metric, features)
         # A cost that this command names outranks the steps that were set for training.
         freed = {"sample.steps"} - run.overridden if "sweep.calls" in run.overridden else set()
@@ -195,6 +198,14 @@ class RunSweep(Sweep[Candidate]):
     def describe(self, verdict: Verdict[Candidate], record: Record) -> None:
         model = self.panel.model
         describe_search(self._search, verdict.winner, record)
+        outcomes = verdict.outcomes
+        record.contradiction = copying_warning(self.panel, outcomes[verdict.winner], [*outcomes.values()])
+        if real := score_of_real(self.panel):
+            count, score = real
+            record.metric.of_real = score.value
+            record.notes.append(
+                f"{count:,} other real pictures score {with_margin(score.value, score.margin)}."
+            )
         record.notes += self._cautions()
         record.facts |= facts_of(self.run, self.data)
         record.terms = dict(model.task.meanings())
@@ -258,6 +269,14 @@ class RunSweep(Sweep[Candidate]):
         if self.config.precision:
             words += ["--precision", self.config.precision]
         return shlex.join([*words, *end])
+
+
+def _training_pictures(run: StoredRun) -> Dataset | None:
+    """For the copy check, where the reference is other data. The run's own may no longer be there."""
+    try:
+        return run.data().reference
+    except PosthocError:
+        return None
 
 
 def _config_and_data(run: StoredRun, ref: str | None) -> tuple[SweepConfig, Data | None]:

@@ -97,6 +97,10 @@ class Trials:
     def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
         return self._outcomes(candidates, range(self.panel.config.final_images), final=True)
 
+    def final_rows(self, candidate: Candidate) -> Tensor:
+        """What the judges made of each of its final samples."""
+        return next(self._features([candidate], range(self.panel.config.final_images), final=True))
+
     def final_of(self, model: Model) -> Outcome:
         """As `final`, for a model that was opened from a file. Nothing is stored, and nothing reused."""
         panel, seeds = self.panel, range(self.panel.config.final_images)
