@@ -170,8 +170,8 @@ class Launch:
         unset = {key: value for key, value in defaults.items() if getattr(self.config.data, key) is None}
         self.config = self.config.model_copy(update={"data": self.config.data.model_copy(update=unset)})
         self._check_one_source(resumed)
-        record = read_run_record(resumed) if resumed else None
-        return open_data(self.config.data, self.importer.build, stored=record)
+        release = read_run_record(resumed)["release"] if resumed else None
+        return open_data(self.config.data, self.importer.build, release=release)
 
     def _check_one_source(self, resumed: RunFolder | None) -> None:
         """`data.sets` replaces the path of a recipe or of a stored run, but not one that the user gave."""

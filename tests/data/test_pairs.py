@@ -224,3 +224,16 @@ def test_pairs_are_not_packed(tmp_path, cli):
     out = tmp_path / "out.zip"
     cli("data", "pack", large, f"data.source.path={source['path']}", "--out", out).refused("would be lost")
     assert not out.exists()
+
+
+@pytest.mark.parametrize("ending", ["", "_labelIds", "_gtFine_labelIds"])
+def test_both_sides_may_have_an_ending(tmp_path, ending):
+    for n in (1, 2, 3):
+        write(
+            tmp_path,
+            {f"photos/ulm/ulm_{n}_19_leftImg8bit.png": n, f"maps/ulm/ulm_{n}_19_gtFine_labelIds.png": 10 * n},
+        )
+        if ending:
+            write(tmp_path, {f"maps/ulm/ulm_{n}_19_gtFine_color.png": 0})
+    batch = everything(tmp_path / "photos", source={"path": str(tmp_path / "maps"), "ending": ending})
+    assert batch["source"].flatten(1)[:, 0].tolist() == [10, 20, 30]

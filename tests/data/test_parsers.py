@@ -22,7 +22,7 @@ from posthoc.data.files.tables import parse_table
 from posthoc.data.prompts import read_prompts
 from posthoc.data.readers.arrays import parse_idx
 from posthoc.errors import PosthocError
-from posthoc.storage.text import decode_text
+from posthoc.storage.text import decode_text, guess_encoding
 
 # POSTHOC_EXAMPLES=5000 fuzzes for longer.
 examples = int(os.environ.get("POSTHOC_EXAMPLES", "60"))
@@ -168,7 +168,8 @@ def test_any_data_set_card_gives_files_or_a_clear_error(tmp_path_factory, config
 @seeded
 @given(st.text(st.characters(exclude_categories=["C"])), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
 def test_unicode_text_is_never_misread(text, encoding):
-    assert decode_text(text.encode(encoding), "a")[0] == text
+    data = text.encode(encoding)
+    assert decode_text(data, "a", guess_encoding(data).encoding) == text
 
 
 @pytest.mark.parametrize(
@@ -193,4 +194,13 @@ def test_prompt_files(tmp_path, name, content):
 )
 def test_faulty_prompt_files(tmp_path, name, content, cause):
     with pytest.raises(PosthocError, match=cause):
+        read_prompts(write(tmp_path, {name: content}) / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", "id,prompt\n1,a cat\n2,\n"), ("a.jsonl", '{"prompt": "a"}\n\n{"promt": "b"}\n')],
+)
+def test_a_row_without_a_prompt_is_named(tmp_path, name, content):
+    with pytest.raises(PosthocError, match="no prompt on line 3"):
         read_prompts(write(tmp_path, {name: content}) / name)

@@ -93,9 +93,9 @@ def _print_report(report: dict[str, Any]) -> None:
 @_json
 def check(sheet: Path | None, strict: bool, as_json: bool, **source: Any) -> None:
     """Read everything once, and report what a model would see and what is unusable."""
-    from posthoc.data.report import check_with_sheet
+    from posthoc.data import report as reporting
 
-    report = check_with_sheet(_config(**source), sheet)
+    report = reporting.check(_config(**source), sheet)
     if as_json:
         say_json(report)
     else:

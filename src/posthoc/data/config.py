@@ -1,16 +1,18 @@
 """The `data:` section of a config."""
 
 import codecs
+import math
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from PIL import ImageColor
 from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    PrivateAttr,
     SerializerFunctionWrapHandler,
     field_validator,
     model_serializer,
@@ -18,13 +20,14 @@ from pydantic import (
 )
 
 from posthoc.data.types import FrameRate
+from posthoc.migrations import DataRules
 from posthoc.schema import Bytes, Extended, Name, Section
-from posthoc.storage.text import decode_text
 from posthoc.units import parse_count
 
 __all__ = ["DataConfig", "SetConfig"]
 
 BUILT_IN = ("digits", "fashion-mnist")
+HeldOutSplit = Literal["val", "valid", "validation", "test"]
 
 
 def _anchor(written: str) -> str:
@@ -85,12 +88,16 @@ def _within(value: float | tuple[float, float], most: float) -> float | tuple[fl
 
 
 def _parse_holdout(value: Any) -> Any:
-    """A share, a percentage or a count."""
+    """A share, a percentage, a count or a split."""
+    if value in get_args(HeldOutSplit):
+        return value
     if not isinstance(value, str):
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise ValueError(f"{value!r} is not a share or a count. Write it like 10%, 0.1 or 50.")
         return value
     text = value.strip()
     if not text.endswith("%"):
-        return float(text) if re.fullmatch(r"0?\.\d+", text) else parse_count(text)
+        return float(text) if re.fullmatch(r"0?\.\d+", text) else _parse_holdout(parse_count(text))
     percent = text.removesuffix("%").strip().replace(",", ".")
     if not re.fullmatch(r"\d{1,2}(\.\d+)?", percent):
         raise ValueError(f"{value!r} is not a share below 100%. Write it like 10%, 0.1 or, as a count, 50.")
@@ -99,7 +106,7 @@ def _parse_holdout(value: Any) -> Any:
 
 def _check_encoding(name: str) -> str:
     try:
-        decode_text(b"", name, codecs.lookup(name).name)
+        b"\n".decode(name)
     except (LookupError, ValueError):
         raise ValueError(f"{name!r} is not a known encoding. Write it like cp1252, cp1251 or gbk.") from None
     return codecs.lookup(name).name
@@ -225,8 +232,9 @@ class _SetOptions(Extended):
     subset: str | None = None
     """One of the `configs:` of a Hugging Face data set."""
     split: str | None = None
+    """`unseen` is the validation split, or else the test split, or else all."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
-    """Of captions and tables that are not Unicode. Without it, each file's is guessed."""
+    """Of captions and tables that are not Unicode. Without it, one is guessed for the set."""
     image_column: str | None = None
     label_column: str | None = None
     caption_column: str | None = None
@@ -266,20 +274,23 @@ class _SetOptions(Extended):
 class SetConfig(_SetOptions):
     """One of `data.sets`. What it leaves out comes from the `data:` section."""
 
-    as_released: ClassVar[bool] = False
-
     weight: float | None = Field(None, gt=0)
+    _rules: DataRules = PrivateAttr(DataRules())
+
+    @property
+    def rules(self) -> DataRules:
+        return self._rules
+
+    def under(self, rules: DataRules) -> Self:
+        """The same set, to be read by a stored run's rules."""
+        copy = self.model_copy()
+        copy._rules = rules
+        return copy
 
     @model_serializer(mode="wrap")
     def _only_what_was_given(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Defaults spelled out in a saved config would stop the section's options from applying."""
         return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
-
-
-class ReleasedSetConfig(SetConfig):
-    """A set that is read by the first release's rules, on which a stored run's fingerprint may rest."""
-
-    as_released: ClassVar[bool] = True
 
 
 class DataConfig(_SetOptions):
@@ -288,8 +299,8 @@ class DataConfig(_SetOptions):
     resolution: Resolution = None
     channels: Literal[1, 3, 4] | None = None
     frames: int | None = Field(None, ge=1)
-    holdout: Annotated[float, BeforeValidator(_parse_holdout), Field(ge=0)] = 0
-    """Items kept out of training: a share below 1, or else a count."""
+    holdout: Annotated[float | HeldOutSplit, BeforeValidator(_parse_holdout)] = 0.0
+    """Items kept out of training: a share below 1, a count, or a split of the data."""
     sets: dict[str, SetConfig] = Field(default_factory=dict)
     workers: int | None = Field(None, ge=0, le=256)
     prefetch: int = Field(2, ge=1, le=64)

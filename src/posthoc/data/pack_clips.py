@@ -83,7 +83,7 @@ def pack_clips(
     inventory = take_inventory(options, config.replace(frames=config.frames or 1), thorough=options.skip_bad)
     for warning in settle_problems(inventory):
         warn(warning)
-    for remark in inventory.remarks():
+    for remark in inventory.notes():
         progress.message(f"note: {remark}")
     preparations = _preparations(inventory, sizes)
     folders = [f"{one.height:04d}x{one.width:04d}" for one in preparations]

@@ -7,7 +7,7 @@ from typing import Any
 
 from posthoc.data.files.tables import CAPTION_COLUMNS, find_column, parse_table
 from posthoc.data.limits import MAX_METADATA_BYTES
-from posthoc.errors import PosthocError
+from posthoc.errors import PosthocError, first_few
 from posthoc.storage.text import parse_json, read_text
 
 __all__ = ["read_prompts"]
@@ -23,9 +23,17 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
         table = parse_table(text, str(path), _COLUMNS)
         if not (column := find_column(table.columns, None, _COLUMNS, path)):
             raise PosthocError(f"{path} has no column 'prompt'.")
-        prompts = [row[column] for _, row in table.rows if row.get(column) is not None]
+        if lines := [number for number, row in table.rows if not str(row.get(column) or "").strip()]:
+            raise PosthocError(
+                f"{path} has no {column} on line {first_few(lines, 5)}. Fill or delete such rows."
+            )
+        prompts = [row[column] for _, row in table.rows]
     elif suffix == ".json":
         prompts = parse_json(text, path)
+        if isinstance(prompts, list) and any(prompts) and "" in prompts:
+            raise PosthocError(
+                f"prompt {prompts.index('') + 1} of {path} is empty. Fill it in, or delete it."
+            )
     else:
         prompts = [_unquoted(line.lstrip("\ufeff").strip()) for line in text.split("\n")]
     if not isinstance(prompts, list) or not all(isinstance(prompt, str) for prompt in prompts):

@@ -1,49 +1,68 @@
 """What `posthoc data check` finds."""
 
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image
-from torch import Tensor
 
-from posthoc.data.account import UNREAD_METADATA
+import posthoc
 from posthoc.data.config import DataConfig
 from posthoc.data.files.decoding import Trait
+from posthoc.data.findings import Kind
+from posthoc.data.readers.leftovers import UNREAD_TABLE
 from posthoc.data.sets.inventory import Inventory, choose_shape
-from posthoc.data.sets.pairing import take_stock
-from posthoc.data.sets.pairs import with_shrunk_sources
+from posthoc.data.sets.pairing import Pairs, take_stock
 from posthoc.data.sets.rates import clip_rates, frame_rate
-from posthoc.data.types import Dataset, DataSpec, Problem
-from posthoc.media.images import format_of, image_grid, shown_like, to_pil
-from posthoc.seeding import Noise
-from posthoc.storage.atomic import atomic_path
-from posthoc.storage.cache import cache_folder
-from posthoc.storage.hashing import digest
+from posthoc.data.types import DataSpec
+from posthoc.storage.atomic import write_json
+from posthoc.storage.cache import Entry
 from posthoc.storage.replacing import check_output, replacing
+from posthoc.storage.text import read_json
 
-__all__ = ["check", "check_with_sheet"]
-
-_ON_SHEET = 64
-_SHEET_CLIPS, _SHEET_FRAMES = 8, 8
 _SHEET_MARK = "posthoc data check"
+_SHEET, _SPEC = "sheet.png", "spec.json"
 
 
-def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
-    """Read all of `config.path`. Returns the report, and uint8 (N, C, H, W) samples as a model gets them."""
+def check(config: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
+    """Read all of `config.path`, and report on it. The contact sheet goes to `sheet`, or to the cache."""
+    if sheet:
+        from posthoc.media.images import format_of
+
+        format_of(sheet)
+        check_output(sheet, _is_sheet, flag="--sheet")
     inventory = take_stock(config.named_sets()["main"], config, thorough=True)
-    listing, facts = inventory.listing, inventory.facts
-    labels = (
-        listing.labels[inventory.usable].tolist() if inventory.classes and listing.labels is not None else []
-    )
-    per_class = Counter(labels)
+    report = _report(inventory)
+    if not len(inventory.usable):
+        return report
+    shape, note = choose_shape([inventory], config)
+    fps, on_rates = frame_rate(clip_rates(inventory))
+    report["notes"] += [*filter(None, [note]), *on_rates]
+    report["conversions"] = _conversions(inventory, shape)
+    served = _served(inventory, shape)
+    spec = read_json(served / _SPEC)
+    report["output"] = {key: spec[key] for key in ("channels", "height", "width", "frames")}
+    if fps:
+        report["output"]["fps"] = round(fps, 3)
+    if "source" in spec:
+        report["source"] = dict(zip(("channels", "height", "width"), spec["source"], strict=True))
+    if (served / _SHEET).exists():
+        report["sheet"] = str(sheet or served / _SHEET)
+        if sheet:
+            _copy_sheet(served / _SHEET, sheet)
+    return report
+
+
+def _report(inventory: Inventory) -> dict[str, Any]:
+    listing, facts, findings = inventory.listing, inventory.facts, inventory.findings
+    per_class: Counter[int] = Counter()
+    if inventory.classes and listing.labels is not None:
+        per_class.update(listing.labels[inventory.usable].tolist())
     sizes = Counter(zip(facts["height"].tolist(), facts["width"].tolist(), strict=True))
-    unused, notes = listing.account.unused, [*inventory.warnings(), *inventory.remarks()]
-    unread = [Problem(path, why.text, usable=True) for path, why in unused.items() if why == UNREAD_METADATA]
-    report = {
+    problems = findings.of(Kind.UNUSABLE, Kind.FLAWED)
+    problems += [finding for finding in findings.of(Kind.MISSED) if finding.text == UNREAD_TABLE]
+    return {
         "format": "posthoc-data-check",
         "version": 1,
         "path": listing.origin,
@@ -56,42 +75,38 @@ def check(config: DataConfig) -> tuple[dict[str, Any], Tensor | None]:
         "output": None,
         "conversions": {},
         "duplicates": _duplicates(inventory),
-        "problems": [asdict(problem) for problem in [*inventory.problems, *unread]],
-        "unused": [{"path": path, "reason": reason.text} for path, reason in unused.items()],
-        "notes": notes,
+        "problems": [
+            {"path": path, "reason": text, "usable": kind != Kind.UNUSABLE} for kind, text, path in problems
+        ],
+        "unused": [{"path": finding.path, "reason": finding.text} for finding in findings.unused],
+        "notes": [*inventory.warnings(), *inventory.notes()],
+        "sheet": None,
     }
-    if not len(facts):
-        return report, None
-    shape, note = choose_shape([inventory], config)
-    report["conversions"] = _conversions(inventory, shape)
-    fps, on_rates = frame_rate(clip_rates(inventory))
-    report["notes"] = [*notes, *([note] if note else []), *on_rates]
-    dataset = with_shrunk_sources(inventory.dataset(shape, inventory.classes, memory=0), inventory.options)
-    output = dataset.spec.model_dump(include={"channels", "height", "width", "frames"})
-    report["output"] = output | ({"fps": round(fps, 3)} if fps else {})
-    if source := dataset.spec.source:
-        report["source"] = dict(zip(("channels", "height", "width"), source, strict=True))
-    return report, _samples(dataset)
 
 
-def check_with_sheet(config: DataConfig, sheet: Path | None = None) -> dict[str, Any]:
-    """The report of `check`, whose `sheet` is where the samples were drawn: by default in the cache."""
-    if sheet:
-        format_of(sheet)
-        check_output(sheet, _is_sheet, flag="--sheet")
-    report, samples = check(config)
-    if samples is None:
-        return report | {"sheet": None}
-    frames = report["output"]["frames"]
-    picture = to_pil(
-        image_grid(samples, len(samples) // min(frames, _SHEET_FRAMES) if frames else None, padding=1)
-    )
-    picture.getexif()[ExifTags.Base.Software] = _SHEET_MARK
-    # Not in the working folder, which may be the data set itself.
-    path = sheet or cache_folder("sheets") / f"{digest(str(Path(config.path or '').resolve()))[:12]}.png"
-    with replacing(path, _is_sheet, flag="--sheet") if sheet else atomic_path(path) as draft:
-        picture.save(draft, format_of(path, picture), quality=95, exif=picture.getexif(), comment=_SHEET_MARK)
-    return report | {"sheet": str(path)}
+def _served(inventory: Inventory, shape: DataSpec) -> Path:
+    """A folder in the cache with the items' spec and sheet. Making it loads torch, which takes seconds."""
+
+    def write(folder: Path) -> None:
+        from posthoc.data.contact_sheet import draw_sheet
+
+        folder.mkdir()
+        spec = draw_sheet(inventory, shape, folder / _SHEET)
+        write_json(folder / _SPEC, spec.model_dump(mode="json"))
+
+    sides = [inventory, inventory.sources] if isinstance(inventory, Pairs) else [inventory]
+    contents = [side.facts["hash"] for side in sides]
+    settings = inventory.listing.kind, inventory.options.model_dump(), shape.model_dump()
+    return Entry.of("sheets", posthoc.__version__, settings, *contents).made(write)
+
+
+def _copy_sheet(drawn: Path, sheet: Path) -> None:
+    from posthoc.media.images import format_of
+
+    with Image.open(drawn) as picture, replacing(sheet, _is_sheet, flag="--sheet") as draft:
+        exif = Image.Exif()
+        exif[ExifTags.Base.Software] = _SHEET_MARK
+        picture.save(draft, format_of(sheet, picture), quality=95, exif=exif, comment=_SHEET_MARK)
 
 
 def _is_sheet(path: Path) -> bool:
@@ -134,22 +149,3 @@ def _conversions(inventory: Inventory, shape: DataSpec) -> dict[str, int]:
         "enlarged": (heights < shape.height) | (widths < shape.width),
     }
     return {change: int(items.sum()) for change, items in changed.items() if items.any()}
-
-
-def _samples(dataset: Dataset) -> Tensor | None:
-    shape = dataset.spec
-    if shape.kind != "pixels":
-        return None
-    count = min(len(dataset), (_SHEET_CLIPS if shape.frames else _ON_SHEET) // (2 if shape.source else 1))
-    chosen = np.linspace(0, len(dataset) - 1, count).round().astype(int).tolist()
-    batch = dataset.load(chosen, Noise.of(chosen, "sheet"))
-    images = batch["image"]
-    if shape.source:
-        # Each picture follows its source.
-        images = torch.stack([shown_like(batch["source"], images), images], dim=1).flatten(0, 1)
-    if shape.frames:
-        shown = (
-            np.linspace(0, shape.frames - 1, min(shape.frames, _SHEET_FRAMES)).round().astype(int).tolist()
-        )
-        return images[:, :, shown].transpose(1, 2).flatten(0, 1)
-    return images

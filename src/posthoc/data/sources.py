@@ -1,8 +1,7 @@
 """From a config to data that is checked and ready to train on."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,16 +9,20 @@ from typing import Any, Self
 import numpy as np
 
 from posthoc import progress
-from posthoc.data.config import DataConfig, ReleasedSetConfig, SetConfig
+from posthoc.data.config import DataConfig, SetConfig
+from posthoc.data.findings import Finding, Findings, Kind
 from posthoc.data.readers.listing import ordered_classes
+from posthoc.data.readers.splits import UNSEEN
 from posthoc.data.sets.custom import open_target
 from posthoc.data.sets.inventory import Inventory, choose_shape
 from posthoc.data.sets.pairing import take_stock
 from posthoc.data.sets.pairs import with_shrunk_sources
 from posthoc.data.sets.rates import clip_rates, frame_rate
+from posthoc.data.sets.serving import serve
 from posthoc.data.sets.views import Forgiving, Subset, join
-from posthoc.data.types import Dataset, DataSpec, Problem
+from posthoc.data.types import Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
+from posthoc.migrations import data_rules
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import digest
 
@@ -67,26 +70,12 @@ class Data:
         )
 
 
-@dataclass
-class _Reading:
-    """Data, and what its user is to be told."""
-
-    data: Data
-    warnings: list[str]
-    remarks: list[str]
-
-
 def open_data(
-    config: DataConfig,
-    build: Build | None = None,
-    *,
-    stored: Mapping[str, Any] | None = None,
-    adjustable: bool = True,
+    config: DataConfig, build: Build | None = None, *, release: str | None = None, adjustable: bool = True
 ) -> Data:
     """List and quickly check every set. `build(target, params)` constructs those that name a target.
 
-    `stored` is the record of the run that the data belongs to. If only the first release's way of reading
-    files gives its fingerprint, or else its classes, that way is used. `adjustable` is False where the user
+    `release` is the one that began the run that the data belongs to. `adjustable` is False where the user
     cannot give `data.` keys.
     """
 
@@ -95,62 +84,57 @@ def open_data(
             return message
         return f"{message} Here, give such keys to `posthoc data pack`, and name what it writes."
 
+    sets = {name: own.under(data_rules(release)) for name, own in _checked_sets(config).items()}
+    told = Findings()
     try:
-        reading = _read_as_stored(config, build, stored)
+        data = _read(sets, config, build, told)
     except PosthocError as error:
         if adjustable:
             raise
         raise PosthocError(worded(str(error))) from error
-    for warning in reading.warnings:
-        warn(worded(warning))
-    for remark in reading.remarks:
-        progress.message(f"note: {worded(remark)}")
-    return reading.data
+    for finding in told.of(Kind.WARNING):
+        warn(worded(finding.text))
+    for finding in told.of(Kind.NOTE):
+        progress.message(f"note: {worded(finding.text)}")
+    return data
 
 
-def _read_as_stored(config: DataConfig, build: Build | None, stored: Mapping[str, Any] | None) -> _Reading:
-    sets = _checked_sets(config)
-    if stored is None or all(own.target for own in sets.values()):
-        return _read(sets, config, build)
-
-    def likeness(reading: _Reading) -> tuple[bool, bool]:
-        classes = tuple(stored["blueprint"]["data"].get("classes", ()))
-        return reading.data.fingerprint() == stored["data_fingerprint"], reading.data.spec.classes == classes
-
-    today, failure = None, PosthocError()
-    try:
-        if likeness(today := _read(sets, config, build))[0]:
-            return today
-    except PosthocError as error:
-        failure = error
-    with suppress(PosthocError):
-        released = _read({name: ReleasedSetConfig(**dict(own)) for name, own in sets.items()}, config, build)
-        if likeness(released) > (likeness(today) if today else (False, True)):
-            released.warnings.append(
-                "this run's data is read as the release that began the run read it. A new run would read it "
-                "otherwise; `posthoc data check` shows how."
-            )
-            return released
-    if today is None:
-        raise failure
-    return today
-
-
-def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None) -> _Reading:
-    inventories = {name: take_stock(own, config) for name, own in sets.items() if not own.target}
-    warnings = [warning for own in inventories.values() for warning in settle_problems(own)]
-    datasets = _datasets(inventories, config, warnings)
+def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None, told: Findings) -> Data:
+    held_sets = _held_out_splits(sets, config.holdout)
+    every = sets | held_sets
+    inventories = {name: take_stock(own, config) for name, own in every.items() if not own.target}
+    for name, inventory in inventories.items():
+        for warning in settle_problems(inventory):
+            told.warn(warning)
+        for note in inventory.notes() if name in sets else ():
+            told.note(note)
+    datasets = _datasets(inventories, config, told)
     for name in [name for name in sets if name not in inventories]:
         datasets[name] = open_target(sets[name], config, build, next(iter(datasets.values()), None))
-    datasets = {name: with_shrunk_sources(dataset, sets[name]) for name, dataset in datasets.items()}
-    warnings += _share_frame_rate(datasets, sets, inventories)
+    datasets = {name: with_shrunk_sources(dataset, every[name]) for name, dataset in datasets.items()}
+    for warning in _share_frame_rate(datasets, every, inventories):
+        told.warn(warning)
     _check_alike(datasets)
-    forgiving = {name for name in inventories if sets[name].skip_bad}
-    train, held_out = _hold_out({name: datasets[name] for name in sets}, config.holdout, forgiving)
+    forgiving = {name for name in inventories if every[name].skip_bad}
+    holdout = 0 if isinstance(config.holdout, str) else config.holdout
+    train, held_out = _hold_out({name: datasets[name] for name in sets}, holdout, forgiving)
+    if held_sets:
+        held_out = join([datasets[name] for name in held_sets])
     weights = {name: own.weight or len(train[name]) for name, own in sets.items()}
     shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
-    remarks = [remark for own in inventories.values() for remark in own.remarks()]
-    return _Reading(Data(train, shares, held_out, config.workers, config.prefetch), warnings, remarks)
+    return Data(train, shares, held_out, config.workers, config.prefetch)
+
+
+def _held_out_splits(sets: dict[str, SetConfig], holdout: float | str) -> dict[str, SetConfig]:
+    """The sets that are read beside these if `data.holdout` names a split."""
+    if not isinstance(holdout, str):
+        return {}
+    for own in sets.values():
+        if own.target or own.split in (holdout, UNSEEN):
+            raise PosthocError(
+                f"data.holdout={holdout} needs a path with that split, and another to train on. Give a share."
+            )
+    return {f"{name}, {holdout}": own.model_copy(update={"split": holdout}) for name, own in sets.items()}
 
 
 def _checked_sets(config: DataConfig) -> dict[str, SetConfig]:
@@ -168,15 +152,15 @@ def _checked_sets(config: DataConfig) -> dict[str, SetConfig]:
     return sets
 
 
-def _list(problems: Sequence[Problem], most: int) -> str:
-    lines = [f"\n  {problem.path}: {problem.reason}" for problem in problems[:most]]
-    return "".join(lines) + (f"\n  ... and {len(problems) - most:,} more" if len(problems) > most else "")
+def _list(findings: Sequence[Finding], most: int) -> str:
+    lines = [f"\n  {finding.path}: {finding.text}" for finding in findings[:most]]
+    return "".join(lines) + (f"\n  ... and {len(findings) - most:,} more" if len(findings) > most else "")
 
 
 def settle_problems(inventory: Inventory) -> list[str]:
     """Refuse unusable files, all in one message, unless they may be skipped. Returns the warnings."""
     origin = inventory.listing.origin
-    unusable = [problem for problem in inventory.problems if not problem.usable]
+    unusable, flawed = inventory.findings.of(Kind.UNUSABLE), inventory.findings.of(Kind.FLAWED)
     if not len(inventory.usable):
         raise PosthocError(f"{origin} has nothing usable:{_list(unusable, _MOST_LISTED)}")
     count = f"{len(unusable):,} unusable file{'s' * (len(unusable) != 1)}"
@@ -186,24 +170,22 @@ def settle_problems(inventory: Inventory) -> list[str]:
             f"Mend or remove them, or skip them: data.skip_bad=true."
         )
     warnings = [f"skipping {count} in {origin}:{_list(unusable, 10)}"] if unusable else []
-    if lesser := [problem for problem in inventory.problems if problem.usable]:
-        warnings.append(f"{len(lesser):,} of the items in {origin} get an empty caption:{_list(lesser, 10)}")
+    if flawed:
+        warnings.append(f"{origin} is used as it is, but:{_list(flawed, 10)}")
     return warnings + inventory.warnings()
 
 
-def _datasets(
-    inventories: dict[str, Inventory], config: DataConfig, warnings: list[str]
-) -> dict[str, Dataset]:
+def _datasets(inventories: dict[str, Inventory], config: DataConfig, told: Findings) -> dict[str, Dataset]:
     if not inventories:
         return {}
     shape, note = choose_shape(list(inventories.values()), config)
     if note:
-        warnings.append(note)
+        told.warn(note)
     each = {inventory.classes for inventory in inventories.values()} - {()}
     classes = next(iter(each)) if len(each) == 1 else ordered_classes(name for own in each for name in own)
     items = sum(len(inventory.usable) for inventory in inventories.values())
     return {
-        name: own.dataset(shape, classes if own.classes else (), config.memory * len(own.usable) // items)
+        name: serve(own, shape, classes if own.classes else (), config.memory * len(own.usable) // items)
         for name, own in inventories.items()
     }
 

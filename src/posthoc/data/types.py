@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
-from torch import Tensor
 
 from posthoc.data.limits import FASTEST_FPS, SLOWEST_FPS
 from posthoc.schema import Extended, Section
-from posthoc.seeding import Noise
+
+if TYPE_CHECKING:  # A check of unchanged data is over before torch would have loaded.
+    from torch import Tensor
+
+    from posthoc.seeding import Noise
 
 Batch = dict[str, Any]
 """Tensors or lists with one entry per sample. The usual keys:
@@ -29,15 +31,6 @@ FrameRate = Annotated[float, Field(ge=SLOWEST_FPS, le=FASTEST_FPS)]
 Loading = Literal["inline", "threads", "processes"]
 """Where batches are made: on the spot (mere indexing), ahead in threads, or, for code that uses the
 global random generators, never in a thread."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something wrong with one file or row. Unless it is still `usable`, it cannot be trained on."""
-
-    path: str
-    reason: str
-    usable: bool = False
 
 
 class ObjectSpec(Section):
@@ -94,7 +87,7 @@ class Dataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def load(self, indices: Sequence[int], noise: Noise | None = None) -> Batch:
+    def load(self, indices: Sequence[int], noise: "Noise | None" = None) -> Batch:
         """These items, augmented by `noise` (one stream an item), or not augmented without it."""
 
     @abstractmethod
@@ -114,6 +107,6 @@ class Dataset(ABC):
         return [self.load([index])["caption"][0] for index in range(len(self))]
 
 
-def mirrored(noise: Noise) -> Tensor:
+def mirrored(noise: "Noise") -> "Tensor":
     """Which items of a batch a data set that `flips` shows mirrored."""
     return noise.uniform("flip") < 0.5

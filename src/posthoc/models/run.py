@@ -100,7 +100,7 @@ class StoredRun:
     def data(self) -> Data:
         """The run's data before the task has prepared it."""
         importer = trusted_importer(self.config.data_targets(), self.folder.path)
-        return open_data(self.config.data, importer.build, stored=self.record or None)
+        return open_data(self.config.data, importer.build, release=self.record.get("release"))
 
     def fingerprint(self) -> str:
         """Of all that its models' samples depend on, but for the sampler's settings."""

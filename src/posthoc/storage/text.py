@@ -2,6 +2,8 @@
 
 import json
 import os
+import stat
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +13,78 @@ from posthoc import progress
 from posthoc.errors import PosthocError
 
 MAX_TEXT_BYTES = 2**30
-UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
-# Without a byte-order mark, one stray zero byte makes English look like Chinese in these.
-_UNMARKED = ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
+_SHORTEST_EVIDENCE = 8  # bytes
+_CONFIDENT = 0.2  # In trials on captions of a few words, chardet's wrong guesses had 0.16 at most.
 
 
-def decode_text(data: bytes, name: object, code_page: str | None = None) -> tuple[str, str]:
-    """The text, with lines that end in `\\n`, and its encoding: Unicode, or else `code_page`, or a guess."""
+@dataclass(frozen=True)
+class Guess:
+    encoding: str
+    is_sure: bool
+
+    @property
+    def is_unicode(self) -> bool:
+        return self.encoding.startswith(("ascii", "utf"))
+
+
+def guess_encoding(data: bytes) -> Guess:
     found = chardet.detect(
         data,
         max_bytes=MAX_TEXT_BYTES,
-        encoding_era=chardet.EncodingEra.ALL if code_page else chardet.EncodingEra.MODERN_WEB,
-        include_encodings=(*UNICODE, code_page) if code_page else None,
-        exclude_encodings=_UNMARKED,
-        no_match_encoding=code_page or "cp1252",
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        # Without a byte-order mark, one stray zero byte makes English look like Chinese in these.
+        exclude_encodings=("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"),
     )
     # chardet names no encoding for text that starts like a binary file, as "BMW" starts like a bitmap.
-    encoding = found["encoding"] or "utf-8"
+    encoding = (found["encoding"] or "utf-8").lower()
+    # The Latin code pages share most letters, so chardet is never confident of one.
+    head = data[: 2**20]
+    is_western = head.decode(encoding, "replace") == head.decode("cp1252", "replace")
+    is_sure = found["confidence"] >= _CONFIDENT or is_western
+    return Guess(encoding, is_sure and len(data) >= _SHORTEST_EVIDENCE)
+
+
+def decode_text(data: bytes, name: object, encoding: str) -> str:
+    """With lines that end in `\\n`."""
     try:
         text = data.decode(encoding)
     except UnicodeError:
-        raise PosthocError(f"{name} is not text in one known encoding. Save it as UTF-8.") from None
+        raise PosthocError(f"{name} is not text in {encoding}. Save it as UTF-8.") from None
     if "\0" in text:
         raise PosthocError(f"{name} is not text: it holds zero bytes. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read(path: str | os.PathLike[str], limit: int) -> bytes:
+def read_bytes(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> bytes:
+    """All of a file or a pipe, unless it has more than `limit` bytes."""
     try:
-        if (size := Path(path).stat().st_size) > limit:
-            raise PosthocError(f"{path} has {size:,} bytes; the limit for this kind of file is {limit:,}.")
-        return Path(path).read_bytes()
+        status = Path(path).stat()
+        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+            raise PosthocError(f"{path} is a device, not a file.")
+        if status.st_size > limit:
+            raise PosthocError(
+                f"{path} has {status.st_size:,} bytes; the limit for this kind of file is {limit:,}."
+            )
+        data = bytearray()
+        with Path(path).open("rb") as file:
+            while piece := file.read(2**20):  # A pipe states no size.
+                data += piece
+                if len(data) > limit:
+                    raise PosthocError(f"{path} has more than {limit:,} bytes, the limit for such a file.")
+        return bytes(data)
     except OSError as error:
         raise PosthocError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
     """A file that a person may have saved."""
-    text, encoding = decode_text(_read(path, limit), path)
-    if encoding.lower() not in UNICODE:
-        progress.message(f"note: read {path} as {encoding}, by a guess. To leave no doubt, save it as UTF-8.")
+    data = read_bytes(path, limit)
+    guess = guess_encoding(data)
+    text = decode_text(data, path, guess.encoding)
+    if not guess.is_unicode:
+        if not guess.is_sure:
+            raise PosthocError(f"cannot tell the encoding of {path}, which has few words. Save it as UTF-8.")
+        progress.message(f"note: read {path} as {guess.encoding}, by a guess. UTF-8 would leave no doubt.")
     return text
 
 
@@ -65,7 +99,7 @@ def parse_json(text: str | bytes, name: object) -> Any:
 
 def read_json(path: str | os.PathLike[str]) -> Any:
     """A file that a program wrote, and so in Unicode."""
-    return parse_json(_read(path, MAX_TEXT_BYTES), path)
+    return parse_json(read_bytes(path, MAX_TEXT_BYTES), path)
 
 
 def config_in(folder: Path, name: str = "config.json") -> dict[str, Any]:

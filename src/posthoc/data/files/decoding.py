@@ -34,7 +34,7 @@ Region = tuple[float, float, float, float]
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
-_RELEASED_PROFILE_BYTES = 2**20
+_PILLOWS_PROFILE_BYTES = 2**20
 
 # Pillow refuses a colour profile or a comment above 1 MB, and printers' profiles are larger.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_PROFILE_BYTES)
@@ -108,7 +108,7 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def describe(data: bytes, thorough: bool, as_released: bool = False) -> tuple[int, int, Trait]:
+def describe(data: bytes, thorough: bool, decodes_png: bool = True) -> tuple[int, int, Trait]:
     """Upright height, width and traits of a whole file. Unless `thorough`, a JPEG is not decoded."""
     with _opened(data) as image:
         turn = _turn(image)
@@ -122,11 +122,11 @@ def describe(data: bytes, thorough: bool, as_released: bool = False) -> tuple[in
             Trait.PALETTE: image.mode in ("P", "PA"),
         }
         is_png = image.format == "PNG"
-        if is_png and as_released and len(image.info.get("icc_profile") or b"") > _RELEASED_PROFILE_BYTES:
+        if is_png and not decodes_png and len(image.info.get("icc_profile") or b"") > _PILLOWS_PROFILE_BYTES:
             raise Unusable("has a colour profile of more than 1 MB")
         if is_png:
             image.verify()  # The decoder passes over checksums, and they do not vouch for the stream.
-        looks_whole = (is_png and as_released) or (image.format == "JPEG" and data.endswith(b"\xff\xd9"))
+        looks_whole = (is_png and not decodes_png) or (image.format == "JPEG" and data.endswith(b"\xff\xd9"))
         if thorough or not looks_whole:
             decode(data, (1, 1))
     return height, width, Trait(sum(trait for trait, present in found.items() if present))

@@ -17,7 +17,6 @@ from posthoc.data.files.stores import (
     is_junk,
 )
 from posthoc.data.limits import MAX_IMAGE_BYTES, MAX_INFLATION
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
 from posthoc.storage.cache import cached_copy
 from posthoc.storage.stamps import stamp
@@ -47,7 +46,7 @@ class Tar(Store):
     """Indexed once, so that a member is one seek away and shards need no shuffle buffer."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.problems, self.set_aside = path, [], {}
+        self.path, self.findings, self.skipped = path, [], {}
         self._stamp = stamp(path)
         self._places: dict[str, tuple[int, int]] = {}
         try:
@@ -56,7 +55,7 @@ class Tar(Store):
         except (tarfile.TarError, EOFError, zlib.error, ValueError, OverflowError, MemoryError) as error:
             if isinstance(error, PosthocError):
                 raise
-            self.problems.append(Problem(str(path), f"is truncated or damaged ({error})"))
+            self._unusable(str(path), f"is truncated or damaged ({error})")
         self.names = sorted(self._places)
 
     def _index(self) -> None:
@@ -66,17 +65,19 @@ class Tar(Store):
                 if member.size < 0:
                     raise EOFError("a member has a negative size")
                 if (name := inside_name(member.name)) is None:
-                    self.problems.append(Problem(self.where(member.name), "points outside the data set"))
+                    self._unusable(self.where(member.name), "points outside the data set")
                 elif member.isdir():
                     continue
                 elif any(map(is_junk, name.split("/"))):
-                    self.set_aside[name] = HIDDEN
+                    self.skipped[name] = HIDDEN
                 elif member.islnk() and (original := self._places.get(inside_name(member.linkname) or "")):
                     self._places[name] = original
                 elif member.isfile() and not member.issparse():
+                    if name in self._places:
+                        self._repeated(name)
                     self._places[name] = (member.offset_data, member.size)
                 else:
-                    self.problems.append(Problem(self.where(name), "is a link or a device, not a file"))
+                    self._unusable(self.where(name), "is a link or a device, not a file")
             # tarfile takes a cut or a broken header for the end of the archive.
             file.seek(archive.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -108,11 +109,11 @@ class Shards(Store):
     def __init__(self, path: Path, parts: list[Store]) -> None:
         self.path, self._parts = path, parts
         self.names = [f"{number}/{name}" for number, part in enumerate(parts) for name in part.names]
-        self.problems = [problem for part in parts for problem in part.problems]
-        self.set_aside = {
+        self.findings = [finding for part in parts for finding in part.findings]
+        self.skipped = {
             f"{number}/{name}": cause
             for number, part in enumerate(parts)
-            for name, cause in part.set_aside.items()
+            for name, cause in part.skipped.items()
         }
 
     def _locate(self, name: str) -> tuple[Store, str]:

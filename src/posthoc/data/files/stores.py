@@ -11,12 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from posthoc.data.findings import Finding, Kind
 from posthoc.data.limits import MAX_ARCHIVE_MEMBERS, MAX_IMAGE_BYTES
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
+from posthoc.storage.atomic import SET_ASIDE
 from posthoc.storage.stamps import stamp
 
 _JUNK = frozenset({"__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin"})
+_SET_ASIDE = re.compile(rf"(^|/){SET_ASIDE}/\d{{3}}$")
 HIDDEN = "hidden, or of the operating system"
 
 
@@ -68,8 +70,9 @@ class Store(ABC):
 
     path: Path
     names: list[str]
-    problems: list[Problem]
-    set_aside: dict[str, str]
+    findings: list[Finding]
+    """What went wrong in listing them."""
+    skipped: dict[str, str]
     """Why each file or folder that is not among `names` is not."""
 
     @abstractmethod
@@ -89,12 +92,20 @@ class Store(ABC):
     def where(self, name: str) -> str:
         return f"{self.path}/{name}" if name else str(self.path)
 
+    def _unusable(self, path: str, reason: str) -> None:
+        self.findings.append(Finding(Kind.UNUSABLE, reason, path))
+
+    def _repeated(self, name: str) -> None:
+        """Of an archive's members with one name, the last counts, as it would after unpacking."""
+        reason = "replaced by a later member of the same name; give each sample a name of its own"
+        self.findings.append(Finding(Kind.MISSED, reason, self.where(name)))
+
 
 class Folder(Store):
     """The given `names`, or all files; with `only`, just those in the folders on the way to these paths."""
 
     def __init__(self, path: Path, names: Sequence[str] | None = None, only: set[str] | None = None) -> None:
-        self.path, self.names, self.problems, self.set_aside = path, list(names or ()), [], {}
+        self.path, self.names, self.findings, self.skipped = path, list(names or ()), [], {}
         self._only = only and {
             str(folder).casefold() for name in only for folder in PurePosixPath(name).parents
         }
@@ -105,22 +116,24 @@ class Folder(Store):
     def _walk(self, prefix: str, above: frozenset[str]) -> None:
         folder = self.where(prefix.rstrip("/"))
         if (real := os.path.realpath(folder)) in above:
-            self.set_aside[prefix.rstrip("/")] = "a link to a folder that holds it"
+            self.skipped[prefix.rstrip("/")] = "a link to a folder that holds it"
             return
         try:
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if is_junk(entry.name):
-                        self.set_aside[prefix + entry.name] = HIDDEN
+                        self.skipped[prefix + entry.name] = HIDDEN
+                    elif entry.is_dir() and _SET_ASIDE.search(prefix + entry.name):
+                        self.skipped[prefix + entry.name] = "earlier outputs that posthoc set aside"
                     elif entry.is_dir():
                         if self._only is None or (prefix + entry.name).casefold() in self._only:
                             self._walk(f"{prefix}{entry.name}/", above | {real})
                     elif entry.is_file() or not os.path.exists(entry):  # noqa: PTH110
                         self.names.append(prefix + entry.name)
                     else:
-                        self.set_aside[prefix + entry.name] = "a device or a pipe"
+                        self.skipped[prefix + entry.name] = "a device or a pipe"
         except OSError as error:
-            self.problems.append(Problem(folder, f"cannot be listed: {error.strerror}"))
+            self._unusable(folder, f"cannot be listed: {error.strerror}")
 
     def open(self, name: str) -> IO[bytes]:
         try:
@@ -139,7 +152,7 @@ class Folder(Store):
 
 class Zip(Store):
     def __init__(self, path: Path) -> None:
-        self.path, self.problems = path, []
+        self.path, self.findings = path, []
         self._stamp = stamp(path)
         self._members: dict[str, zipfile.ZipInfo] = {}
         check_member_count(_declared_members(path), path)
@@ -153,11 +166,13 @@ class Zip(Store):
         check_member_count(len(members), path)
         for member in members:
             if (name := inside_name(member.filename)) is None:
-                self.problems.append(Problem(self.where(member.filename), "points outside the data set"))
+                self._unusable(self.where(member.filename), "points outside the data set")
             elif name and not member.filename.endswith(("/", "\\")):
+                if name in self._members:
+                    self._repeated(name)
                 self._members[name] = member
-        self.set_aside = {name: HIDDEN for name in self._members if any(map(is_junk, name.split("/")))}
-        self.names = sorted(self._members.keys() - self.set_aside.keys())
+        self.skipped = {name: HIDDEN for name in self._members if any(map(is_junk, name.split("/")))}
+        self.names = sorted(self._members.keys() - self.skipped.keys())
 
     def read(self, name: str, limit: int = MAX_IMAGE_BYTES) -> bytes:
         # ZipFile shares one file position, which threads would queue for and forked workers would corrupt.

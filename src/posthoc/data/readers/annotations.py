@@ -8,16 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from posthoc.data.account import CAPTION_SUFFIXES, UNREAD_METADATA, Reason
 from posthoc.data.config import SetConfig
 from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Folder, Store, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, as_labels, find_column
+from posthoc.data.files.texts import Texts
+from posthoc.data.findings import Findings, Kind
 from posthoc.data.limits import MAX_CAPTION_BYTES
-from posthoc.data.readers.entries import Mention, Texts, table_entries
+from posthoc.data.readers.entries import Mention, table_entries
+from posthoc.data.readers.leftovers import CAPTION_SUFFIXES, UNREAD_TABLE
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.samples import is_part, key_and_part
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError, suggestion
 from posthoc.storage.text import parse_json
 
@@ -38,8 +39,8 @@ def folder_names(*paths: Path) -> set[str]:
 class Annotations:
     """Gathers what is said about a listing's items, by name, so that a gap cannot shift the others."""
 
-    def __init__(self, listing: Listing, store: Store, options: SetConfig) -> None:
-        self.listing, self.store, self.options, self.texts = listing, store, options, Texts(options)
+    def __init__(self, listing: Listing, store: Store, options: SetConfig, texts: Texts) -> None:
+        self.listing, self.store, self.options, self.texts = listing, store, options, texts
         self.captions: dict[str, str] = {}
         self.labels: dict[str, Any] = {}
         self.mentioned: set[str] = set()
@@ -47,7 +48,7 @@ class Annotations:
 
     @cached_property
     def _known(self) -> set[str]:
-        return {*self.store.names, *self.store.set_aside, *self.listing.frames}
+        return {*self.store.names, *self.store.skipped, *self.listing.frames}
 
     @cached_property
     def _loose(self) -> dict[str, str]:
@@ -64,14 +65,15 @@ class Annotations:
         if not entries:
             return
         table, found = entries[0].table, []
-        folders = set() if self.options.as_released else folder_names((self.store.path / table).parent)
+        searches = self.options.rules.searches_for_tables
+        folders = folder_names((self.store.path / table).parent) if searches else set()
         for entry in entries:
             if name := self._find(entry, folders):
                 found.append((name, entry))
                 continue
             path = self.store.where(entry.name) if entry.name else entry.written
             fault = "points outside the data set" if entry.name is None else "does not exist"
-            self.listing.problems.append(Problem(path, f"is named in {table}, but {fault}"))
+            self.listing.findings.unusable(path, f"is named in {table}, but {fault}")
         self._take(found, self.store.where(table))
 
     def _take(self, found: Iterable[tuple[str, Mention]], table: str) -> None:
@@ -83,7 +85,7 @@ class Annotations:
                 if value is not None and known.setdefault(name, value) != value:
                     repeated.append(name)
         if repeated:
-            self.listing.notes.append(
+            self.listing.findings.warn(
                 f"{table} lists {repeated[0]} again with other values; each file's first row is used."
             )
 
@@ -98,15 +100,15 @@ class Annotations:
 
     def add_from_beside(self, table: Path, archives: Sequence[Path], *, in_set: bool) -> None:
         """A table that lies beside the archives. Unless it is `in_set`, it may be about other files."""
-        notes: list[str] = []
+        findings, about_table = self.listing.findings, Findings()
         try:
             entries = list(
-                table_entries(Folder(table.parent, []), table.name, self.options, self.texts, notes)
+                table_entries(Folder(table.parent, []), table.name, self.options, self.texts, about_table)
             )
         except PosthocError as error:
             if in_set:
                 raise
-            self.listing.account.leave_out([table], Reason(str(error).rstrip("."), warns=True))
+            findings.leave_out([table], str(error).rstrip("."), Kind.MISSED)
             return
         members, folders = self._members(), folder_names(table.parent, *archives)
         matches = [
@@ -114,14 +116,12 @@ class Annotations:
         ]
         found = [(names[0], entry) for names, entry in zip(matches, entries, strict=True) if names]
         if not found:
-            self.listing.account.leave_out(
-                [table], UNREAD_METADATA if in_set else Reason(UNREAD_METADATA.text)
-            )
+            findings.leave_out([table], UNREAD_TABLE, Kind.MISSED if in_set else Kind.LEFT_OUT)
             return
         self._take(found, str(table))
-        self.listing.notes += notes
+        findings.all += about_table.all
         if others := len(entries) - len(found):
-            self.listing.remarks.append(f"{others:,} rows of {table} name none of the items.")
+            self.listing.findings.note(f"{others:,} rows of {table} name none of the items.")
 
     def add_sidecars(self, *, webdataset: bool) -> None:
         """`a.txt` beside `a.jpg`; in shards also `a.cls`, `a.json` and parts such as `a.en.txt`."""
@@ -130,7 +130,7 @@ class Annotations:
         by_key: dict[str, list[str]] = {}
         for name in (name for name in self.store.names if suffix_of(name) in suffixes):
             by_stem.setdefault(name.rpartition(".")[0], []).append(name)
-            if webdataset and not self.options.as_released:
+            if webdataset and self.options.rules.groups_parts:
                 by_key.setdefault(key_and_part(name)[0], []).append(name)
         pictures = Counter(key_and_part(name)[0] for name in self.listing.names if by_key)
         for name in self.listing.names if by_stem else ():
@@ -146,7 +146,9 @@ class Annotations:
                             name, sidecar, self.options.caption_column, self.options.label_column
                         )
             except PosthocError as error:
-                self.listing.faults[name] = f"has an unreadable caption or label: {error}"
+                self.listing.findings.unusable(
+                    self.listing.where(name), f"has an unreadable caption or label: {error}"
+                )
 
     def _add_parts(self, name: str, parts: list[str]) -> None:
         """A column key names a part, or else a key of the sample's JSON."""
@@ -170,9 +172,9 @@ class Annotations:
 
     def _add_sidecar(self, name: str, sidecar: str, caption_key: str | None, label_key: str | None) -> None:
         where, suffix = self.store.where(sidecar), suffix_of(sidecar)
-        if suffix in CAPTION_SUFFIXES and name in self.captions and not self.options.as_released:
-            reason = Reason("a second caption of its picture; in shards, data.caption_column chooses")
-            self.listing.account.leave_out([where], reason)
+        if suffix in CAPTION_SUFFIXES and name in self.captions and self.options.rules.groups_parts:
+            reason = "a second caption of its picture; in shards, data.caption_column chooses"
+            self.listing.findings.leave_out([where], reason)
             return
         text = self.texts.read(self.store, sidecar, MAX_CAPTION_BYTES).strip()
         row = {"cls" if suffix == ".cls" else "txt": text or None}
@@ -193,8 +195,6 @@ class Annotations:
         if self.labels and self.options.reads_labels:
             labels = as_labels([self.labels.get(name) for name in listing.names])
             if self._labels_from_table:
-                listing.set_column(labels, classes, as_released=self.options.as_released)
+                listing.set_column(labels, classes, self.options.rules)
             else:
                 listing.set_labels(labels, classes)
-        listing.account.used |= self.texts.paths
-        listing.remarks += self.texts.remarks()

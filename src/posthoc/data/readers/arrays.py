@@ -8,17 +8,17 @@ import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from posthoc.data.account import OTHER_SPLIT, Reason, split_meant
 from posthoc.data.limits import MAX_ARRAY_BYTES
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.muse import is_token_array, list_token_array
+from posthoc.data.readers.splits import OTHER_SPLIT, UNSEEN, unseen
 from posthoc.errors import PosthocError, suggestion
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
@@ -121,7 +121,9 @@ def _checksum(values: np.ndarray) -> str:
 
 def fashion_folder(split: str | None, source: Published = FASHION) -> Path:
     """Debian's package if it is installed, or else a checked download."""
-    names = [name for name in source.checksums if name.startswith("t10k" if split == "test" else "train")]
+    names = [
+        name for name in source.checksums if name.startswith("t10k" if split in ("test", UNSEEN) else "train")
+    ]
     if all((source.installed / name).is_file() for name in names):
         return source.installed
     folder = cache_folder("fashion-mnist")
@@ -182,8 +184,9 @@ def _idx_labels(path: Path) -> list[Path]:
 def list_idx(files: Sequence[Path], split: str | None) -> Listing:
     """One split among the image files of a folder, with the labels that lie beside it."""
     by_split = {IDX_IMAGES.sub("", file.name).strip("-_.").replace("t10k", "test"): file for file in files}
-    split = split_meant(split, [name.rpartition("-")[2] for name in by_split])
     chosen = [name for name in by_split if name.endswith(split or "train")]
+    if split == UNSEEN:
+        chosen = unseen(list(by_split), files[0].parent)
     if not split and len(by_split) == 1:
         chosen = list(by_split)
     if len(chosen) != 1:
@@ -197,9 +200,9 @@ def list_idx(files: Sequence[Path], split: str | None) -> Listing:
     # MNIST's files have the same names, so the labels themselves tell the two apart.
     is_fashion = labels is not None and _checksum(labels) in FASHION.checksums.values()
     listing = list_array(path, read_idx(path), labels, FASHION_CLASSES if is_fashion else ())
-    listing.account.used.update(map(str, [path, *beside[:1]]))
+    listing.findings.was_read(map(str, [path, *beside[:1]]))
     for other in (file for name, file in by_split.items() if name != chosen[0]):
-        listing.account.leave_out([other, *_idx_labels(other)], OTHER_SPLIT)
+        listing.findings.leave_out([other, *_idx_labels(other)], OTHER_SPLIT)
     return listing
 
 
@@ -213,10 +216,10 @@ def load_npy(source: Path | bytes) -> np.ndarray:
         raise ValueError(f"is not a whole NumPy file of numbers ({error})") from None
 
 
-def list_numpy(path: Path) -> Listing:
+def list_numpy(path: Path, split: str | None) -> Listing:
     """An .npz of images and labels, or an .npy with `labels.npy` or `NAME_labels.npy` beside it."""
     if path.suffix.lower() == ".npz":
-        return _list_npz(path)
+        return _list_npz(path, split)
     names = (f"{path.stem}_labels.npy", path.name.replace("images", "labels"), "labels.npy")
     beside = [file for name in names if name != path.name and (file := path.with_name(name)).is_file()]
     arrays = []
@@ -228,11 +231,22 @@ def list_numpy(path: Path) -> Listing:
     if is_token_array(arrays[0]) and not beside:
         return list_token_array(path, arrays[0])
     listing = list_array(path, arrays[0], arrays[1] if beside else None)
-    listing.account.used.update(map(str, beside[:1]))
+    listing.findings.was_read(map(str, beside[:1]))
     return listing
 
 
-def _list_npz(path: Path) -> Listing:
+def _keys_of(path: Path, split: str | None, held: Collection[str]) -> tuple[Sequence[str], Sequence[str]]:
+    """The names that the images and the labels may have. Keras writes `x_train` beside `x_test`."""
+    for name in ("val", "valid", "validation", "test") if split == UNSEEN else filter(None, [split]):
+        images = [key.replace("train", name) for key in _IMAGE_KEYS if "train" in key]
+        if not set(images).isdisjoint(held) and name != "train":
+            return images, [key.replace("train", name) for key in _LABEL_KEYS if "train" in key]
+    if split not in (None, "train", UNSEEN) and split not in path.stem.lower():
+        raise PosthocError(f"{path} has no split '{split}'.")
+    return list(held) if len(held) == 1 else _IMAGE_KEYS, _LABEL_KEYS
+
+
+def _list_npz(path: Path, split: str | None) -> Listing:
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.removesuffix(".npy").lower(): member for member in archive.infolist()}
@@ -245,7 +259,10 @@ def _list_npz(path: Path) -> Listing:
                     raise ValueError(f"is past the limit of {MAX_ARRAY_BYTES:,} bytes; save it as .npy")
                 return load_npy(archive.read(member))
 
-            images, labels = first(list(members) if len(members) == 1 else _IMAGE_KEYS), first(_LABEL_KEYS)
+            image_keys, label_keys = _keys_of(path, split, members)
+            images, labels = first(image_keys), first(label_keys)
+    except PosthocError:
+        raise
     except ValueError as error:
         raise PosthocError(f"{path} {error}.") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
@@ -253,6 +270,6 @@ def _list_npz(path: Path) -> Listing:
     if images is None:
         raise PosthocError(f"{path} holds {', '.join(members) or 'nothing'}. Name the images 'images'.")
     listing = list_array(path, images, labels)
-    reason = Reason("an array that is neither the images nor their labels")
-    listing.account.leave_out((f"{path}/{member.filename}" for member in unread.values()), reason)
+    reason = "an array that is neither the images nor their labels"
+    listing.findings.leave_out((f"{path}/{member.filename}" for member in unread.values()), reason)
     return listing

@@ -52,7 +52,7 @@ class _Rows(Store):
     """One column of encoded files, named by row number."""
 
     def __init__(self, path: Path, options: SetConfig) -> None:
-        self.path, self.problems, self.set_aside, self._stamp = path, [], {}, stamp(path)
+        self.path, self.findings, self.skipped, self._stamp = path, [], {}, stamp(path)
         self.table = _mapped(path)
         self.file_columns = files = [field.name for field in self.table.schema if _holds_files(field.type)]
         column = find_column(self.table.column_names, options.image_column, (), path)
@@ -100,7 +100,7 @@ def list_columnar(origin: Path, files: Sequence[Path], options: SetConfig) -> Li
     captions = [as_caption(v) for part in parts for v in part.values(options.caption_column, CAPTION_COLUMNS)]
     listing.captions = captions if any(captions) else None
     if others := [column for column in parts[0].file_columns if column != parts[0].column]:
-        listing.remarks.append(
+        listing.findings.note(
             f"{origin}: left out the column {', '.join(others)}; data.image_column chooses one."
         )
     if options.reads_labels:
@@ -108,5 +108,5 @@ def list_columnar(origin: Path, files: Sequence[Path], options: SetConfig) -> Li
         classes = parts[0].class_names(options.label_column)
         # A ClassLabel of -1 means that the label is withheld.
         labels = [None if classes and label == -1 else label for label in labels]
-        listing.set_column(labels, classes, as_released=options.as_released)
+        listing.set_column(labels, classes, options.rules)
     return listing

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from posthoc.data.config import SetConfig
-from posthoc.data.files.stores import Store, Unusable, inside_name
+from posthoc.data.files.stores import Store, inside_name
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column, parse_table
-from posthoc.data.limits import MAX_METADATA_BYTES
-from posthoc.errors import PosthocError, first_few
-from posthoc.storage.text import UNICODE, check_format, decode_text, parse_json
+from posthoc.data.files.texts import Texts
+from posthoc.data.findings import Findings
+from posthoc.errors import PosthocError
+from posthoc.storage.text import check_format
 
 PACK_FORMAT, PACK_VERSION = "posthoc-pack", 1
 _FILE_COLUMNS = (
@@ -46,51 +47,8 @@ class Mention:
                 yield name
 
 
-class Texts:
-    """Reads the text files of one data set, and keeps note of those whose encoding had to be guessed."""
-
-    def __init__(self, options: SetConfig) -> None:
-        self._code_page = options.encoding or ("cp1252" if options.as_released else None)
-        self.guessed: dict[str, str] = {}
-        self.paths: set[str] = set()
-
-    def read(self, store: Store, name: str, limit: int = MAX_METADATA_BYTES) -> str:
-        where = store.where(name)
-        self.paths.add(where)
-        try:
-            text, encoding = decode_text(store.read(name, limit), where, self._code_page)
-        except Unusable as error:
-            raise PosthocError(f"{where} {error}.") from None
-        if not self._code_page and encoding.lower() not in UNICODE:
-            self.guessed[where] = encoding
-        return text
-
-    def json(self, store: Store, name: str, limit: int = MAX_METADATA_BYTES) -> Any:
-        return parse_json(self.read(store, name, limit), store.where(name))
-
-    def remarks(self) -> list[str]:
-        """A few bytes can be text in several encodings, so a guess is never silent."""
-        if not self.guessed:
-            return []
-        guesses = [f"{path} as {encoding}" for path, encoding in self.guessed.items()]
-        return [
-            f"read text that is not UTF-8 by a guess: {first_few(guesses, 3)}. "
-            "To leave no doubt, save it as UTF-8 or set data.encoding."
-        ]
-
-
-def _check_one_encoding(labels: set[str], encoding: str, where: str) -> None:
-    """Rows in UTF-8 among rows in a code page would split a class in two."""
-    for label in sorted(labels):
-        if not label.isascii() and (twin := label.encode().decode(encoding, "replace")) in labels:
-            raise PosthocError(
-                f"{where} mixes UTF-8 with another encoding: it has the labels '{label}' and '{twin}'. "
-                "Save all of it as UTF-8."
-            )
-
-
 def table_entries(
-    store: Store, name: str, options: SetConfig, texts: Texts, notes: list[str]
+    store: Store, name: str, options: SetConfig, texts: Texts, findings: Findings
 ) -> Iterator[Mention]:
     """Hugging Face's metadata.csv or metadata.jsonl."""
     where = store.where(name)
@@ -102,13 +60,11 @@ def table_entries(
     label = find_column(table.columns, options.label_column, LABEL_COLUMNS, where) or ""
     if not caption and not label and len(table.columns) > 1:
         others = ", ".join(column for column in table.columns if column != file)
-        notes.append(
+        findings.warn(
             f"{where} has no column 'text' or 'label'. Set data.caption_column to use one of: {others}."
         )
     if not table.rows:
-        notes.append(f"{where} has no rows.")
-    if encoding := texts.guessed.get(where):
-        _check_one_encoding({str(row.get(label)) for _, row in table.rows}, encoding, where)
+        findings.warn(f"{where} has no rows.")
     for number, row in table.rows:
         if not isinstance(row.get(file), str):
             raise PosthocError(f"line {number} of {where} has no {file}.")

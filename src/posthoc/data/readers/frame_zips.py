@@ -4,13 +4,12 @@ from typing import Any
 
 from pydantic import PositiveFloat
 
-from posthoc.data.account import Reason
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.stores import Store, inside_name, suffix_of
-from posthoc.data.readers.entries import Texts
+from posthoc.data.files.texts import Texts
+from posthoc.data.readers.leftovers import name_leftovers
 from posthoc.data.readers.listing import Listing
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
 from posthoc.schema import Section
 from posthoc.storage.text import check_format
@@ -34,10 +33,10 @@ class ClipRecord(Section):
     clips: dict[str, PackedClip]
 
 
-def list_frame_zips(store: Store, options: SetConfig) -> Listing:
+def list_frame_zips(store: Store, options: SetConfig, texts: Texts) -> Listing:
     """Each archive has a frame_paths.json of {clip path: [frame names]}."""
-    listing = Listing(str(store.path), [], store, kind="clips", prepared=True, problems=list(store.problems))
-    members, texts = set(store.names), Texts(options)
+    listing = Listing.of(store, kind="clips", prepared=True)
+    members = set(store.names)
     records: dict[str, ClipRecord] = {}
     for index in (name for name in store.names if name.rpartition("/")[2].lower() == INDEX):
         folder = index[: -len(INDEX)]
@@ -48,12 +47,11 @@ def list_frame_zips(store: Store, options: SetConfig) -> Listing:
             records[folder] = ClipRecord.parse(document, store.where(own))
     listing.names = sorted(listing.frames)
     _annotate(listing, records, options)
-    listing.account.used |= texts.paths
-    listing.remarks += texts.remarks()
-    used = {frame for frames in listing.frames.values() for frame in frames}
+    used = listing.files()
     others = (name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES and name not in used)
-    listing.account.leave_out(map(store.where, others), Reason(f"in no whole clip of {INDEX}"))
-    listing.account.close(store, used)
+    listing.findings.leave_out(map(store.where, others), f"in no whole clip of {INDEX}")
+    listing.findings.was_read(texts.paths)
+    name_leftovers(listing.findings, store, used)
     return listing
 
 
@@ -67,7 +65,7 @@ def _add_clips(listing: Listing, index: str, document: Any, members: set[str]) -
         missing = [frame for frame, member in zip(written, frames, strict=True) if member not in members]
         if missing or not frames:
             reason = f"lacks its frame {missing[0]}" if missing else "has no frames"
-            listing.problems.append(Problem(listing.where(name), reason))
+            listing.findings.unusable(listing.where(name), reason)
         else:
             listing.frames[name] = frames
 

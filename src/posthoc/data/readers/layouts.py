@@ -6,44 +6,33 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from posthoc.data.account import HELD_OUT, OTHER_SPLIT, TABLE_NAMES, Reason, split_meant
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Folder, Store, suffix_of
+from posthoc.data.files.texts import Texts
+from posthoc.data.findings import Kind
 from posthoc.data.limits import MAX_CAPTION_BYTES
 from posthoc.data.readers.annotations import Annotations, folder_names
 from posthoc.data.readers.entries import (
     Mention,
-    Texts,
     edm2_entries,
     is_style_json,
     style_entries,
     table_entries,
 )
+from posthoc.data.readers.leftovers import TABLE_NAMES, name_leftovers
 from posthoc.data.readers.listing import Listing, natural
 from posthoc.data.readers.objects import find_objects, finish_objects, holds_objects
 from posthoc.data.readers.samples import one_for_each_key
-from posthoc.errors import PosthocError, suggestion
+from posthoc.data.readers.splits import OTHER_SPLIT, SPLITS, UNSEEN, choose_split, unseen
+from posthoc.errors import PosthocError
 
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".wmv"})
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
-SPLITS = ("train", "training", "test", "testing", "val", "valid", "validation")
 _WRAPPERS = (*SPLITS, "images", "data", "videos")
 _MASK = re.compile(r"-(mask|cond)label\.png$")
 _EDM2_ITEM = re.compile(r"(^|/)\d{5}/img(-mean-std-)?\d{8}\.(png|npy)$")
-
-
-def choose_split(
-    names: Sequence[str], splits: Sequence[str | None], asked: str | None, origin: object
-) -> list[str]:
-    """The `names` whose entry in `splits` is the one asked for, or else in the training split, if any."""
-    known = {split for split in splits if split}
-    asked = split_meant(asked, known)
-    if asked and asked.lower() not in known:
-        raise PosthocError(f"{origin} has no split '{asked}'.{suggestion(asked, known)}")
-    wanted = {asked.lower()} if asked else known & {"train", "training"}
-    return [name for name, split in zip(names, splits, strict=True) if not wanted or split in wanted]
 
 
 def _base(name: str) -> str:
@@ -55,18 +44,18 @@ def _without_masks(images: list[str], has_videos: bool, listing: Listing) -> lis
     pictures = [name for name in images if not _MASK.search(name)]
     if not pictures and not has_videos:
         return images
-    reason = Reason("OneTrainer's mask or condition for another picture", warns=True)
-    listing.account.leave_out(map(listing.where, filter(_MASK.search, images)), reason)
+    reason = "OneTrainer's mask or condition for another picture"
+    listing.findings.leave_out(map(listing.where, filter(_MASK.search, images)), reason, Kind.MISSED)
     return pictures
 
 
 def _find_items(store: Store, options: SetConfig, clips: bool) -> Listing:
     images = [name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES]
     videos = [name for name in store.names if suffix_of(name) in VIDEO_SUFFIXES]
-    listing = Listing(str(store.path), [], store, problems=list(store.problems))
-    if not options.as_released:
+    listing = Listing.of(store)
+    if options.rules.leaves_out_masks:
         images = _without_masks(images, bool(videos), listing)
-    elif isinstance(store, Shards) and options.image_column:
+    if isinstance(store, Shards) and options.image_column and not options.rules.groups_parts:
         images = [name for name in images if name.endswith("." + options.image_column)]
     listing.names = images
     if clips and not videos and all(suffix_of(name) == ".gif" for name in images):
@@ -81,16 +70,14 @@ def _find_items(store: Store, options: SetConfig, clips: bool) -> Listing:
     if images and videos:
         is_clips = listing.kind == "clips"
         reason = "images beside videos" if is_clips else "videos beside images; data.frames chooses clips"
-        listing.account.leave_out(
-            map(store.where, images if is_clips else videos), Reason(reason, warns=True)
-        )
-    if isinstance(store, Shards) and listing.names and not listing.frames and not options.as_released:
+        listing.findings.leave_out(map(store.where, images if is_clips else videos), reason, Kind.MISSED)
+    if isinstance(store, Shards) and listing.names and not listing.frames and options.rules.groups_parts:
         listing.names = one_for_each_key(listing.names, options.image_column, listing, store)
     if not listing.names:
         found = sorted({suffix_of(name) or name for name in store.names})
         cause = f"it has only {', '.join(found[:8])} files" if found else "it is empty"
-        if store.problems:
-            cause = f"{store.problems[0].path} {store.problems[0].reason}"
+        if unusable := listing.findings.of(Kind.UNUSABLE):
+            cause = f"{unusable[0].path} {unusable[0].text}"
         raise PosthocError(f"{store.path} has no images or clips: {cause}.")
     return listing
 
@@ -127,29 +114,37 @@ def _top_folders(store: Store, names: Sequence[str]) -> list[str | None]:
     return [tops[folder] for folder in folders]
 
 
-def _keep_split(listing: Listing, store: Store, asked: str | None) -> None:
-    tops = [top and top.lower() for top in _top_folders(store, listing.names)]
-    if asked and all(asked in name.split("/") for name in listing.names):
-        return
-    if asked == HELD_OUT and "train" not in tops and not set(tops) <= set(SPLITS):
-        return  # A folder named `test` among others is a class.
+def _in_split(names: Sequence[str], store: Store, asked: str | None) -> Sequence[str]:
+    if asked == UNSEEN:
+        return unseen(names, store.path, by_folder=True)
+    if asked and all(asked in name.split("/") for name in names):
+        return names
+    tops = [top and top.lower() for top in _top_folders(store, names)]
     if asked or set(tops) <= set(SPLITS):
-        kept = choose_split(listing.names, tops, asked, store.path)
-        others = set(listing.names) - set(kept)
-        files = [
-            file for name in listing.names if name in others for file in listing.frames.get(name, [name])
-        ]
-        listing.account.leave_out(map(store.where, files), OTHER_SPLIT)
+        return choose_split(names, tops, asked, store.path)
+    return names
+
+
+def _keep_split(listing: Listing, store: Store, asked: str | None) -> None:
+    kept = _in_split(listing.names, store, asked)
+    if len(kept) < len(listing.names):
+        everything = listing.files()
         listing.names = kept
+        listing.findings.leave_out(map(store.where, sorted(everything - listing.files())), OTHER_SPLIT)
 
 
 def _classes_from_folders(listing: Listing, store: Store) -> None:
     tops = _top_folders(store, listing.names)
     if None not in tops:
         listing.set_labels(tops)
+        if {"train"} < set(SPLITS).intersection(map(str.lower, listing.classes)):
+            listing.findings.warn(
+                f"{store.path} has other folders beside its splits, so all are taken as classes. "
+                "To read one split, set data.split=train."
+            )
     elif any(tops):
         stray = listing.where(listing.names[tops.index(None)])
-        listing.notes.append(
+        listing.findings.warn(
             f"{stray} is in no subfolder, so subfolders are not taken as classes. "
             "Move such files into a class, or set data.labels=false."
         )
@@ -173,12 +168,13 @@ def _tables_beside(origin: Path, archives: Sequence[Path]) -> list[Path]:
     return sorted(path for folder in folders for path in folder.glob("*") if path.name.lower() in TABLE_NAMES)
 
 
-def _files_of(listing: Listing) -> set[str]:
-    return {file for name in listing.names for file in listing.frames.get(name, [name])}
-
-
 def list_files(
-    store: Store, options: SetConfig, clips: bool, archives: Sequence[Path] = (), origin: Path | None = None
+    store: Store,
+    options: SetConfig,
+    clips: bool,
+    texts: Texts,
+    archives: Sequence[Path] = (),
+    origin: Path | None = None,
 ) -> Listing:
     """The images, latents, clips or objects of a store, with whatever labels and captions accompany them.
 
@@ -187,53 +183,56 @@ def list_files(
     if not clips and holds_objects(store, options):
         listing = find_objects(store, options)
         _keep_split(listing, store, options.split)
-        finish_objects(listing, store, options)
+        finish_objects(listing, store, options, texts)
+        listing.findings.was_read(texts.paths)
+        name_leftovers(listing.findings, store, listing.files())
         return listing
     listing = _find_items(store, options, clips)
-    if not isinstance(store, Shards):
+    if not isinstance(store, Shards) or options.split == UNSEEN:
         _keep_split(listing, store, options.split)
     folders = {"", *(name.rpartition("/")[0] for name in listing.names)}
-    said = Annotations(listing, store, options)
+    said = Annotations(listing, store, options, texts)
     classes: list[str] = []
     listing.prepared = all(map(_EDM2_ITEM.search, listing.names))
     for name in (name for name in store.names if _base(name) in ("dataset.json", *TABLE_NAMES)):
         own_folder = name[: -len(_base(name))]
         if not any(f"{folder}/".startswith(own_folder) for folder in folders):
-            if any(path.startswith(store.where(own_folder)) for path in listing.account.unused):
-                listing.account.leave_out([store.where(name)], OTHER_SPLIT)
+            if any(other.path.startswith(store.where(own_folder)) for other in listing.findings.unused):
+                listing.findings.leave_out([store.where(name)], OTHER_SPLIT)
         elif _base(name) == "dataset.json":
-            entries, classes = edm2_entries(store, name, said.texts)
+            entries, classes = edm2_entries(store, name, texts)
             said.add(entries)
             listing.prepared = True
         else:
-            said.add(list(table_entries(store, name, options, said.texts, listing.notes)))
-    if origin and not options.as_released:
+            said.add(list(table_entries(store, name, options, texts, listing.findings)))
+    if origin and options.rules.searches_for_tables:
         for table in _tables_beside(origin, archives):
             said.add_from_beside(table, archives, in_set=origin.is_dir())
-    said.add(_style_entries_in(store, said.texts))
+    said.add(_style_entries_in(store, texts))
     said.add_sidecars(webdataset=isinstance(store, Shards))
     said.apply(classes)
     if options.reads_labels and listing.labels is None and not listing.prepared:
         _classes_from_folders(listing, store)
-    listing.account.close(store, _files_of(listing))
+    listing.findings.was_read(texts.paths)
+    name_leftovers(listing.findings, store, listing.files())
     return listing
 
 
-def list_one_file(path: Path, options: SetConfig, clips: bool) -> Listing:
+def list_one_file(path: Path, options: SetConfig, clips: bool, texts: Texts) -> Listing:
     captions = [f"{path.stem}.txt"] if path.with_suffix(".txt").is_file() else []
-    return list_files(Folder(path.parent, [path.name, *captions]), options, clips)
+    return list_files(Folder(path.parent, [path.name, *captions]), options, clips, texts)
 
 
-def list_from_table(path: Path, options: SetConfig, clips: bool) -> Listing:
+def list_from_table(path: Path, options: SetConfig, clips: bool, texts: Texts) -> Listing:
     """Only the files that a table or StyleDrop's JSON names."""
     store = Folder(path.parent, [path.name])
     if path.name.lower() == "dataset.json":
-        return list_files(Folder(path.parent), options, clips)
+        return list_files(Folder(path.parent), options, clips, texts)
     listing = Listing(str(path), [], store)
-    said = Annotations(listing, store, options)
+    said = Annotations(listing, store, options, texts)
     if path.suffix.lower() != ".json":
-        entries = list(table_entries(store, path.name, options, said.texts, listing.notes))
-    elif is_style_json(document := said.texts.json(store, path.name)):
+        entries = list(table_entries(store, path.name, options, texts, listing.findings))
+    elif is_style_json(document := texts.json(store, path.name)):
         entries = list(style_entries(path.name, document))
     else:
         raise PosthocError(f'{path} should hold {{"image.jpg": ["object", "style"], ...}}.')
@@ -251,5 +250,5 @@ def list_from_table(path: Path, options: SetConfig, clips: bool) -> Listing:
     others = (
         name for name in store.names if suffix_of(name) in MEDIA_SUFFIXES and name not in said.mentioned
     )
-    listing.account.leave_out(map(store.where, others), Reason(f"not named in {path.name}"))
+    listing.findings.leave_out(map(store.where, others), f"not named in {path.name}")
     return listing

@@ -1,16 +1,17 @@
 """What each reader finds, before any pixel is decoded."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from posthoc.data.account import Account
 from posthoc.data.files.stores import Store
-from posthoc.data.types import Problem
+from posthoc.data.findings import Finding, Findings, Kind
 from posthoc.errors import PosthocError
+from posthoc.migrations import DataRules
 
 MAX_CLASSES = 1_000_000
 
@@ -33,17 +34,18 @@ class Listing:
     labels: np.ndarray | None = None
     classes: tuple[str, ...] = ()
     captions: list[str | None] | None = None
-    problems: list[Problem] = field(default_factory=list)
-    """Items that could not even be listed."""
-    faults: dict[str, str] = field(default_factory=dict)
-    """Why some of `names` are unusable, whatever their pixels hold."""
-    notes: list[str] = field(default_factory=list)
-    """Warnings."""
-    remarks: list[str] = field(default_factory=list)
-    """Worth saying, though probably as the user wants it."""
-    account: Account = field(default_factory=Account)
+    findings: Findings = field(default_factory=Findings)
     text_features: list[str] | None = None
     """The member that holds each item's features, which stand in for its caption."""
+
+    @classmethod
+    def of(cls, store: Store, **known: Any) -> Self:
+        """With no items yet, and with what went wrong in listing the store."""
+        return cls(str(store.path), [], store, findings=Findings(store.findings), **known)
+
+    def files(self) -> set[str]:
+        """The members that the items are made of."""
+        return {file for name in self.names for file in self.frames.get(name, [name])}
 
     def where(self, name: str) -> str:
         return self.store.where(name) if self.store else f"{self.origin}[{name}]"
@@ -55,26 +57,39 @@ class Listing:
             return
         for name, value in zip(self.names, values, strict=True):
             if value is None:
-                self.faults.setdefault(name, "has no label, while others do")
+                self.findings.unusable(self.where(name), "has no label, while others do")
         filled = [given[0] if value is None else value for value in values]
         if all(type(value) is int for value in given):
             self._set_numbers(filled, classes)
         elif all(isinstance(value, str | bool | int) for value in given):
             self.classes = ordered_classes(map(str, given))
+            self._name_lookalikes()
             numbers = {name: number for number, name in enumerate(self.classes)}
             self.labels = np.array([numbers[str(value)] for value in filled], dtype=np.int64)
         else:
             self._set_vectors(filled)
 
-    def set_column(self, values: Sequence[Any], classes: Sequence[str], *, as_released: bool) -> None:
+    def set_column(self, values: Sequence[Any], classes: Sequence[str], rules: DataRules) -> None:
         """`set_labels` for a table, whose whole numbers may be names, such as years, and not positions."""
         numbers = {value for value in values if type(value) is int}
         only_numbers = numbers and all(value is None or type(value) is int for value in values)
         is_sparse = only_numbers and (min(numbers) < 0 or 2 * len(numbers) <= max(numbers))
-        if is_sparse and not classes and not as_released:
+        if is_sparse and not classes and rules.names_sparse_labels:
             places = {number: place for place, number in enumerate(sorted(numbers))}
             values, classes = [places.get(value) for value in values], list(map(str, places))
         self.set_labels(values, classes)
+
+    def _name_lookalikes(self) -> None:
+        """Classes such as `shoe` and `SHOE` are more likely a slip than meant. Letters, as of a font, are."""
+        spellings: dict[str, list[str]] = {}
+        for name in self.classes:
+            plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+            spellings.setdefault(plain, []).append(name)
+        for plain, names in spellings.items():
+            if len(names) > 1 and len(plain) > 1:
+                alike = " and ".join(f"'{name}'" for name in names)
+                reason = f"has the classes {alike}, which are kept apart. If they are one, spell them alike"
+                self.findings.all.append(Finding(Kind.FLAWED, reason, self.origin))
 
     def _set_numbers(self, numbers: list[int], classes: Sequence[str]) -> None:
         limit = len(classes) or MAX_CLASSES
@@ -83,7 +98,7 @@ class Listing:
         self.labels = np.array(numbers, dtype=np.int64)
         self.classes = tuple(classes) or tuple(map(str, range(max(numbers) + 1)))
         if not classes and (empty := len(self.classes) - len(set(numbers))):
-            self.remarks.append(
+            self.findings.note(
                 f"the labels of {self.origin} count from 0 to {max(numbers):,}, "
                 f"and {empty:,} of those classes have no items."
             )

@@ -1,6 +1,7 @@
 """Which items of two listings belong together, by their names."""
 
 import os
+import re
 import unicodedata
 from itertools import product
 
@@ -29,19 +30,39 @@ def _unwrapped(stems: list[str]) -> list[list[str]]:
     return [[stem.split("/", depth)[-1] for stem in stems] for depth in range(wrappers + 1)]
 
 
+def _shared(ours: list[str], theirs: list[str]) -> int:
+    return len(set(map(str.casefold, ours)) & set(map(str.casefold, theirs)))
+
+
+def _best_aligned(ours: list[str], theirs: list[str]) -> tuple[list[str], list[str]]:
+    return max(product(_unwrapped(ours), _unwrapped(theirs)), key=lambda both: _shared(*both))
+
+
+def _without_endings(stems: list[str], chosen: list[str]) -> list[list[str]]:
+    """`stems` as they are, and then without each ending of whole words that all the `chosen` have."""
+    common = os.path.commonprefix([stem[::-1] for stem in chosen])[::-1].rpartition("/")[2]  # noqa: RUF071
+    endings = [common[word.start() :] for word in re.finditer(r"[-_. ](?=\w*[^\W\d_])", common)]
+    return [[stem.removesuffix(ending) for stem in stems] for ending in ["", *reversed(endings)]]
+
+
 def partners(targets: Listing, sources: Listing, ending: str = "") -> list[list[int]]:
     """For each target, the places of the sources that have its name, whatever the suffix or the case.
 
-    A source's name may go on with `ending`. Of several sources, those that are spelt most alike are kept.
+    A source's name may go on with `ending`, and each side's with words that all its names end in.
+    Of several sources, those that are spelt most alike are kept.
     """
     target_names, source_names = _own_names(targets), _own_names(sources)
-    target_stems, source_stems = max(
-        product(
-            _unwrapped([_stem(name) for name in target_names]),
-            _unwrapped([_stem(name).removesuffix(ending) for name in source_names]),
-        ),
-        key=lambda both: len(set(map(str.casefold, both[0])) & set(map(str.casefold, both[1]))),
-    )
+    ours = [_stem(name) for name in target_names]
+    theirs = [_stem(name).removesuffix(ending) for name in source_names]
+    target_stems, source_stems = _best_aligned(ours, theirs)
+    if not _shared(target_stems, source_stems):
+        # Cityscapes pairs `a_leftImg8bit` with `a_gtFine_labelIds`, beside which lies `a_gtFine_color`.
+        chosen = [
+            stem for stem, name in zip(theirs, source_names, strict=True) if _stem(name).endswith(ending)
+        ]
+        options = product(_without_endings(ours, ours), _without_endings(theirs, chosen))
+        aligned = (_best_aligned(*both) for both in options)
+        target_stems, source_stems = max(aligned, key=lambda both: _shared(*both))
     places: dict[str, list[int]] = {}
     for place, stem in enumerate(source_stems):
         places.setdefault(stem.casefold(), []).append(place)

@@ -7,9 +7,11 @@ import numpy as np
 
 from posthoc import progress
 from posthoc.data.files.stores import Store, Unusable
+from posthoc.data.files.texts import Texts
+from posthoc.data.findings import Findings
 from posthoc.data.limits import MAX_CAPTION_BYTES
+from posthoc.data.readers.leftovers import name_leftovers
 from posthoc.data.readers.listing import Listing
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
 
 _TOKENS, _CAPTION = ".image.npy", ".text.npy"
@@ -74,17 +76,10 @@ def _feature_size(store: Store, texts: Sequence[str]) -> int | None:
     return None
 
 
-def _caption(store: Store, name: str) -> str | None:
-    try:
-        return store.read(name, MAX_CAPTION_BYTES).decode("utf-8-sig").replace("\r\n", "\n").strip() or None
-    except UnicodeDecodeError:
-        raise Unusable(f"has a text.npy that is neither UTF-8 nor {_TEXT_LENGTH} rows of float16") from None
-
-
-def list_token_members(store: Store) -> Listing:
+def list_token_members(store: Store, reader: Texts) -> Listing:
     """`KEY.image.npy` holds raw tokens, and `KEY.text.npy` a caption or its raw features: no NumPy file."""
     texts = [name for name in store.names if name.endswith(_CAPTION)]
-    members, problems, feature_size = set(texts), list(store.problems), _feature_size(store, texts)
+    members, findings, feature_size = set(texts), Findings(store.findings), _feature_size(store, texts)
     items = {name: name.removesuffix(_TOKENS) + _CAPTION for name in store.names if name.endswith(_TOKENS)}
     rows: dict[str, np.ndarray] = {}
     captions: list[str | None] = []
@@ -95,20 +90,24 @@ def list_token_members(store: Store) -> Listing:
                 raise Unusable(f"has {len(tokens)} tokens, and the first item has {usual}")
             if feature_size and (beside not in members or store.size(beside) != feature_size):
                 raise Unusable(f"has no text features of {feature_size:,} bytes, while others do")
-            captions.append(_caption(store, beside) if beside in members and not feature_size else None)
+            has_caption = beside in members and not feature_size
+            caption = reader.read(store, beside, MAX_CAPTION_BYTES).strip() if has_caption else None
+            captions.append(caption or None)
             rows[name] = tokens
         except PosthocError as error:
-            problems.append(Problem(store.where(name), str(error)))
+            findings.unusable(store.where(name), str(error))
     if not rows:
-        raise PosthocError(f"{store.path} has no usable tokens: {problems[0].path} {problems[0].reason}.")
+        raise PosthocError(
+            f"{store.path} has no usable tokens: {findings.all[0].path} {findings.all[0].text}."
+        )
     listing = _listing(store.path, list(rows), np.stack(list(rows.values())))
-    listing.captions, listing.problems = captions if any(captions) else None, problems
+    listing.captions, listing.findings = captions if any(captions) else None, findings
     if feature_size:
         listing.store, listing.text_features = store, [items[name] for name in rows]
         listing.captions = [""] * len(rows)
-        listing.remarks.append(
+        listing.findings.note(
             f"{store.path} holds text features and no captions. Give sample.prompts for previews, "
             "and score by sweep.metric=loss with data.holdout."
         )
-    listing.account.close(store, {*items, *items.values()})
+    name_leftovers(listing.findings, store, {*items, *items.values()})
     return listing

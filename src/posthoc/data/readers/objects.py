@@ -4,17 +4,16 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from posthoc.data.account import Reason
 from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import IMAGE_SUFFIXES, Trait, describe
 from posthoc.data.files.stores import Store, Unusable, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, as_caption, find_column, parse_table
-from posthoc.data.readers.entries import Texts
+from posthoc.data.files.texts import Texts
+from posthoc.data.findings import Kind
 from posthoc.data.readers.listing import Listing
-from posthoc.data.sheets import VIEWS
-from posthoc.data.types import Problem
 from posthoc.errors import PosthocError
 
+_VIEWS = 6
 _MAP = "xyz_new_"
 _NUMBERED = re.compile(rf"({_MAP})?([0-9]{{3}})\.\w+", re.IGNORECASE)
 _CAPTIONS = ("caption.csv", "captions.csv")
@@ -43,14 +42,14 @@ def holds_objects(store: Store, options: SetConfig) -> bool:
     """Classes may have six numbered pictures each too, so it takes maps, captions or transparency besides."""
     if options.objects is not None:
         return bool(options.objects)
-    if options.as_released:
+    if not options.rules.finds_objects:
         return False
     views, maps = _numbered(store)
     if views and maps:
         return True
-    whole = [files for folder, files in views.items() if folder and sorted(files) == list(range(len(VIEWS)))]
+    whole = [files for folder, files in views.items() if folder and sorted(files) == list(range(_VIEWS))]
     pictures = sum(suffix_of(name) in IMAGE_SUFFIXES for name in store.names)
-    if 2 * len(VIEWS) * len(whole) <= pictures or not whole:
+    if 2 * _VIEWS * len(whole) <= pictures or not whole:
         return False
     with suppress(Unusable):
         return bool(_caption_tables(store) or describe(store.read(whole[0][0]), False)[2] & Trait.TRANSPARENT)
@@ -77,7 +76,7 @@ def _map_folders(views: Folders, maps: Folders) -> dict[str, str]:
 
 
 def _missing(files: dict[int, str], prefix: str = "") -> list[str]:
-    return [f"{prefix}{number:03d}.png" for number in range(len(VIEWS)) if number not in files]
+    return [f"{prefix}{number:03d}.png" for number in range(_VIEWS) if number not in files]
 
 
 def find_objects(store: Store, options: SetConfig) -> Listing:
@@ -86,20 +85,20 @@ def find_objects(store: Store, options: SetConfig) -> Listing:
     if not views or (options.objects == "maps" and not maps):
         wanted = f"coordinate maps, ID/{_MAP}000.png to {_MAP}" if views else "views, ID/000.png to "
         raise PosthocError(f"{store.path} has no objects' {wanted}005.png, which this training needs.")
-    listing = Listing(str(store.path), [], store, kind="objects", problems=list(store.problems))
+    listing = Listing.of(store, kind="objects")
     if options.objects == "views":
         unread = (store.where(name) for files in maps.values() for name in files.values())
-        listing.account.leave_out(unread, Reason("coordinate maps, for the second stage"))
+        listing.findings.leave_out(unread, "coordinate maps, for the second stage")
         maps = {}
     map_folders = _map_folders(views, maps)
     strays = maps.keys() - map_folders.values()
     for folder in sorted(views.keys() | strays):
         own_views, own_maps = views.get(folder, {}), maps.get(map_folders.get(folder, folder), {})
         groups = [own_views, own_maps] if maps else [own_views]
-        files = [group[number] for group in groups for number in range(len(VIEWS)) if number in group]
+        files = [group[number] for group in groups for number in range(_VIEWS) if number in group]
         if missing := _missing(own_views) + (_missing(own_maps, _MAP) if maps else []):
-            listing.problems.append(Problem(store.where(folder), f"lacks {', '.join(missing)}"))
-            listing.account.leave_out(map(store.where, files), Reason("of an object that is not whole"))
+            listing.findings.unusable(store.where(folder), f"lacks {', '.join(missing)}")
+            listing.findings.leave_out(map(store.where, files), "of an object that is not whole")
         else:
             listing.frames[folder] = files
     listing.names = list(listing.frames)
@@ -114,17 +113,13 @@ def _read_captions(store: Store, name: str, options: SetConfig, texts: Texts) ->
     return {row[key]: as_caption(row.get(caption)) for _, row in table.rows if key in row}
 
 
-def finish_objects(listing: Listing, store: Store, options: SetConfig) -> None:
-    """Add the captions, and account for every other file."""
-    texts = Texts(options)
+def finish_objects(listing: Listing, store: Store, options: SetConfig, texts: Texts) -> None:
+    """Add the captions, and name the other pictures."""
     captions: dict[str, str | None] = {}
     for name in _caption_tables(store):
         captions |= _read_captions(store, name, options, texts)
-    if texts.paths:
+    if _caption_tables(store):
         listing.captions = [captions.get(_own_name(name or store.path.name)) for name in listing.names]
-    listing.remarks += texts.remarks()
-    listing.account.used |= texts.paths
-    used = {file for name in listing.names for file in listing.frames[name]}
+    used = listing.files()
     others = (name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES and name not in used)
-    listing.account.leave_out(map(store.where, others), Reason("not one of an object's views", warns=True))
-    listing.account.close(store, used)
+    listing.findings.leave_out(map(store.where, others), "not one of an object's views", Kind.MISSED)

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from posthoc.data.account import Reason
 from posthoc.data.files.stores import Store
+from posthoc.data.findings import Kind
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError, suggestion
 
@@ -40,12 +40,14 @@ def one_for_each_key(names: Sequence[str], column: str | None, listing: Listing,
             parts = {key_and_part(name)[1] for name in names[:1000]}
             raise PosthocError(f"{store.path} has no part '{column}'.{suggestion(column, parts)}")
         names, others = [n for n in names if n in chosen], [n for n in names if n not in chosen]
-        listing.account.leave_out(map(store.where, others), Reason("not the part in data.image_column"))
+        listing.findings.leave_out(map(store.where, others), "not the part in data.image_column")
     samples: dict[str, list[str]] = {}
     for name in names:
         key, part = key_and_part(name)
         samples.setdefault(key if _PART.fullmatch(part) else name, []).append(name)
     chosen = {min(members, key=_preference) for members in samples.values()}
-    reason = Reason("a further picture of its sample; data.image_column chooses the part", warns=True)
-    listing.account.leave_out((store.where(name) for name in names if name not in chosen), reason)
+    reason = "a further picture of its sample; data.image_column chooses the part"
+    listing.findings.leave_out(
+        (store.where(name) for name in names if name not in chosen), reason, Kind.MISSED
+    )
     return [name for name in names if name in chosen]

@@ -6,11 +6,12 @@ from typing import Any
 
 import yaml
 
-from posthoc.data.account import OTHER_SPLIT, TABLE_NAMES, split_meant
 from posthoc.data.config import SetConfig
 from posthoc.data.files.stores import Folder, inside_name
+from posthoc.data.readers.leftovers import TABLE_NAMES
+from posthoc.data.readers.splits import OTHER_SPLIT, UNSEEN, unseen
 from posthoc.errors import PosthocError, suggestion
-from posthoc.storage.text import read_text
+from posthoc.storage.text import decode_text, guess_encoding
 
 _CARD = "README.md"
 _MOST_PATTERNS = 10_000
@@ -19,9 +20,11 @@ _MOST_PATTERNS = 10_000
 def _declared(store: Folder) -> dict[str, dict[str, Any]]:
     """A README that is not a data set's card declares none."""
     try:
-        header = re.match(r"\s*---\n(.*?)\n---", read_text(store.where(_CARD), 2**24), re.DOTALL)
+        data = store.read(_CARD, 2**24)
+        card = decode_text(data, _CARD, guess_encoding(data).encoding)
     except PosthocError:
         return {}
+    header = re.match(r"\s*---\n(.*?)\n---", card, re.DOTALL)
     if not header or not re.search("^configs:", header[1], re.MULTILINE):
         return {}
     try:
@@ -59,7 +62,7 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 
 def keep_subset(store: Folder, options: SetConfig) -> SetConfig:
-    """Set aside the files of other subsets and splits. Returns the options that are still to be applied."""
+    """Skip the files of other subsets and splits. Returns the options that are still to be applied."""
     configs = _declared(store) if _CARD in store.names else {}
     if len(configs) < 2 and not options.subset:
         return options
@@ -70,9 +73,10 @@ def keep_subset(store: Folder, options: SetConfig) -> SetConfig:
         raise PosthocError(f"{store.path} has {fault}: set data.subset.{hint}")
     by_split = _patterns_by_split(configs[chosen], store.where(_CARD))
     everything = [pattern for patterns in by_split.values() for pattern in patterns]
-    split = split_meant(options.split, by_split)
-    wanted = by_split.get((split or "train").lower())
-    if split and not wanted and "" not in by_split:
+    wanted = by_split.get((options.split or "train").lower())
+    if options.split == UNSEEN and "" not in by_split:
+        wanted = [pattern for split in unseen(list(by_split), store.path) for pattern in by_split[split]]
+    if options.split and not wanted and "" not in by_split:
         raise PosthocError(f"the subset '{chosen}' has no split '{options.split}'.{suggestion('', by_split)}")
     kept = {name for name in store.names if _matches(name, wanted or everything)}
     if not kept:
@@ -84,6 +88,6 @@ def keep_subset(store: Folder, options: SetConfig) -> SetConfig:
         is_table = base.lower() in TABLE_NAMES and any(k.startswith(name.removesuffix(base)) for k in kept)
         is_caption = name.endswith(".txt") and name.removesuffix(".txt") in stems
         if name not in kept and not is_table and not is_caption:
-            store.set_aside[name] = OTHER_SPLIT.text if _matches(name, everything) else outside
-    store.names = [name for name in store.names if name not in store.set_aside]
+            store.skipped[name] = OTHER_SPLIT if _matches(name, everything) else outside
+    store.names = [name for name in store.names if name not in store.skipped]
     return options.model_copy(update={"subset": None, "split": None if wanted else options.split})

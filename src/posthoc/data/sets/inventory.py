@@ -1,4 +1,4 @@
-"""One set, listed and checked: which items are usable, and the data set that serves them."""
+"""One set, listed and checked: which items are usable, and the shape that they are served in."""
 
 import re
 from collections.abc import Sequence
@@ -7,16 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
-from posthoc.data.files.decoding import Preparation, Trait
+from posthoc.data.files.decoding import Trait
+from posthoc.data.findings import Finding, Findings, Kind
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.locate import list_path
-from posthoc.data.sets.augmented import with_transforms
-from posthoc.data.sets.clips import Clips
-from posthoc.data.sets.images import Images, Latents, Tokens
-from posthoc.data.sets.objects import Objects
 from posthoc.data.sets.survey import Scrutiny, Survey, survey
-from posthoc.data.sets.views import Annotated, Flipped
-from posthoc.data.types import Dataset, DataSpec, Problem
+from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
 
 _LARGEST_KEPT = 128
@@ -32,66 +28,21 @@ class Inventory:
     """Places in the listing."""
     facts: np.ndarray
     """The survey's row for each usable item."""
-    problems: list[Problem]
+    findings: Findings
     frames: int | None
 
     @property
     def classes(self) -> tuple[str, ...]:
         return self.listing.classes if self.options.labels else ()
 
-    def dataset(self, shape: DataSpec, classes: tuple[str, ...], memory: int) -> Dataset:
-        """The usable items in `shape`, with class numbers that index `classes`."""
-        labels = self.listing.labels if self.options.labels else None
-        if labels is not None:
-            labels = labels[self.usable]
-            if self.classes and self.classes != classes:
-                numbers = {name: number for number, name in enumerate(classes)}
-                labels = np.array([numbers[name] for name in self.classes], dtype=np.int64)[labels]
-        dataset = Annotated(self._unlabelled(shape, memory), labels, classes, self.captions())
-        return Flipped(dataset) if self.options.flip else dataset
-
-    def _unlabelled(self, shape: DataSpec, memory: int) -> Dataset:
-        options, items = self.options, (self.listing, self.usable, self.facts["hash"])
-        if (kind := self.listing.kind) in ("latents", "tokens"):
-            if options.flip or options.transforms:
-                raise PosthocError(
-                    f"{self.listing.origin} holds {kind}, which cannot be flipped or transformed. "
-                    "Set data.flip=false and no data.transforms."
-                )
-            return (Latents if kind == "latents" else Tokens)(*items, shape)
-        if kind == "objects":
-            return Objects(*items, options, shape.height, memory)
-
-        def pixels(preparation: Preparation) -> Dataset:
-            if not self.frames:
-                return Images(*items, preparation, memory)
-            window = (self.frames, options.frame_spacing)
-            return Clips(self.listing, self.usable, self.facts, preparation, memory, *window)
-
-        return with_transforms(pixels, (shape.channels, shape.height, shape.width), options)
-
     def warnings(self) -> list[str]:
-        """What may not be as the user meant it, beside the `problems`."""
-        listing = self.listing
-        found = [*listing.notes, *listing.account.lines(self._root, warns=True)]
-        if len(hdr := self.usable[self.facts["traits"] & Trait.HDR > 0]):
-            found.append(
-                f"{len(hdr):,} of the videos, such as {listing.where(listing.names[hdr[0]])}, are HDR (PQ or "
-                "HLG). They are read without tone mapping, and look dull. Convert them to SDR first."
-            )
-        if listing.kind == "objects" and len(
-            opaque := self.usable[self.facts["traits"] & Trait.TRANSPARENT == 0]
-        ):
-            found.append(
-                f"{len(opaque):,} of the objects, such as {listing.where(listing.names[opaque[0]])}, have no "
-                "transparency, so their silhouettes fill their views. Render them as RGBA."
-            )
-        return found
+        """What may not be as the user meant it, beside what is unusable or flawed."""
+        return self.findings.warnings(self._root)
 
-    def remarks(self) -> list[str]:
+    def notes(self) -> list[str]:
         if self.options.path in BUILT_IN:  # Its files are not the user's, so none is missed.
             return []
-        return [*self.listing.remarks, *self.listing.account.lines(self._root, warns=False)]
+        return self.findings.notes(self._root)
 
     @property
     def _root(self) -> str:
@@ -124,21 +75,40 @@ def write_captions(listing: Listing, places: Sequence[int], template: str | None
 
 def take_inventory(options: SetConfig, config: DataConfig, *, thorough: bool = False) -> Inventory:
     listing = list_path(options, config)
-    found = survey(listing, Scrutiny(thorough, options.as_released), config.workers)
+    found = survey(listing, Scrutiny(thorough, options.rules), config.workers)
     frames = _drop_short_clips(listing, found, config.frames, options.frame_spacing[0])
     if listing.kind == "latents":
         _drop_odd_latents(found)
-    problems, usable = list(listing.problems), []
-    wants_captions = options.captions is None or "{caption}" in options.captions
-    for index, name in enumerate(listing.names):
-        if reason := found.faults.get(index) or listing.faults.get(name):
-            problems.append(Problem(listing.where(name), reason))
-            continue
-        usable.append(index)
-        if wants_captions and listing.captions and listing.captions[index] is None:
-            problems.append(Problem(listing.where(name), "has no caption, while others do", usable=True))
-    places = np.array(usable, dtype=np.int64)
-    return Inventory(options, listing, places, found.facts[places], problems, frames)
+    findings = listing.findings
+    for index, reason in sorted(found.faults.items()):
+        findings.unusable(listing.where(listing.names[index]), reason)
+    places = _usable_places(listing)
+    if listing.captions and (options.captions is None or "{caption}" in options.captions):
+        bare = [listing.where(listing.names[place]) for place in places if listing.captions[place] is None]
+        findings.all += [Finding(Kind.FLAWED, "has no caption, while others do", path) for path in bare]
+    _warn_of_traits(listing, places, found.facts["traits"][places])
+    return Inventory(options, listing, places, found.facts[places], findings, frames)
+
+
+def _usable_places(listing: Listing) -> np.ndarray:
+    unusable = listing.findings.unusable_paths
+    if not unusable:
+        return np.arange(len(listing.names), dtype=np.int64)
+    return np.flatnonzero([listing.where(name) not in unusable for name in listing.names]).astype(np.int64)
+
+
+def _warn_of_traits(listing: Listing, places: np.ndarray, traits: np.ndarray) -> None:
+    hdr, opaque = places[traits & Trait.HDR > 0], places[traits & Trait.TRANSPARENT == 0]
+    if len(hdr):
+        listing.findings.warn(
+            f"{len(hdr):,} of the videos, such as {listing.where(listing.names[hdr[0]])}, are HDR (PQ or "
+            "HLG). They are read without tone mapping, and look dull. Convert them to SDR first."
+        )
+    if listing.kind == "objects" and len(opaque):
+        listing.findings.warn(
+            f"{len(opaque):,} of the objects, such as {listing.where(listing.names[opaque[0]])}, have no "
+            "transparency, so their silhouettes fill their views. Render them as RGBA."
+        )
 
 
 def _drop_short_clips(listing: Listing, found: Survey, frames: int | None, spacing: int) -> int | None:

@@ -8,34 +8,46 @@ import numpy as np
 from posthoc.data.config import DataConfig, SetConfig, SourceConfig
 from posthoc.data.files.decoding import Trait
 from posthoc.data.files.stores import suffix_of
+from posthoc.data.findings import Finding, Findings, Kind
 from posthoc.data.readers.layouts import MEDIA_SUFFIXES
 from posthoc.data.readers.matching import partners
 from posthoc.data.sets.inventory import Inventory, take_inventory
-from posthoc.data.sets.pairs import Paired, Ratio, source_size
-from posthoc.data.types import Dataset, DataSpec, Problem
+from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
 
 _MOST_RATIOS_TRIED = 64
 _UNEVEN = 1.1
 """Ratios of heights and of widths that differ by more than this factor are not just rounded otherwise."""
 
+Ratio = tuple[float, float]
+"""A target's height and width over its source's."""
+
+
+def source_size(config: SourceConfig, spec: DataSpec, ratio: Ratio | None = None) -> tuple[int, int]:
+    """The height and width that sources are served in, beside targets of `spec`. `ratio` is the files'."""
+    if config.resolution:
+        return config.resolution
+    if config.shrink is None:
+        assert ratio
+        return max(1, round(spec.height / ratio[0])), max(1, round(spec.width / ratio[1]))
+    if spec.height % config.shrink or spec.width % config.shrink:
+        raise PosthocError(
+            f"data.source.shrink={config.shrink} needs sides divisible by {config.shrink}, and the data is "
+            f"{spec.height}x{spec.width}. Change it, or data.resolution."
+        )
+    return spec.height // config.shrink, spec.width // config.shrink
+
 
 @dataclass
 class Pairs(Inventory):
-    """The targets of the whole pairs. Every other file of either side is among the `problems`."""
+    """The targets of the whole pairs. Every other file of either side is among the `findings`."""
 
     sources: Inventory
     """In the targets' order."""
     config: SourceConfig
     ratio: Ratio
 
-    def _unlabelled(self, shape: DataSpec, memory: int) -> Dataset:
-        shapes = shape, self._source_shape(shape)
-        sizes = [one.channels * one.height * one.width for one in shapes]
-        share = memory * sizes[0] // sum(sizes)
-        return Paired(super()._unlabelled(shape, share), self.sources._unlabelled(shapes[1], memory - share))
-
-    def _source_shape(self, targets: DataSpec) -> DataSpec:
+    def source_shape(self, targets: DataSpec) -> DataSpec:
         height, width = source_size(self.config, targets, self.ratio)
         # Cropping or padding to other proportions would leave another part of the scene than the target's.
         expected = (targets.height / self.ratio[0], targets.width / self.ratio[1])
@@ -48,19 +60,6 @@ class Pairs(Inventory):
         is_grey = (self.sources.facts["traits"] & Trait.GREY).all() and not self.options.transforms
         channels = self.config.channels or (1 if is_grey else max(3, targets.channels))
         return DataSpec(channels=channels, height=height, width=width, frames=targets.frames)
-
-    def warnings(self) -> list[str]:
-        found = list(dict.fromkeys(super().warnings() + self.sources.warnings()))
-        if max(self.ratio) > _UNEVEN * min(self.ratio):
-            found.append(
-                f"the targets are {self.ratio[0]:.3g} times as high as their sources in "
-                f"{self.sources.listing.origin}, but {self.ratio[1]:.3g} times as wide. Each source is "
-                "taken to show the whole of its target."
-            )
-        return found
-
-    def remarks(self) -> list[str]:
-        return list(dict.fromkeys(super().remarks() + self.sources.remarks()))
 
 
 def _sizes(inventory: Inventory) -> np.ndarray:
@@ -91,25 +90,35 @@ def _kept(inventory: Inventory, rows: np.ndarray) -> Inventory:
 
 def _by_name(
     targets: Inventory, sources: Inventory, config: SourceConfig
-) -> tuple[Inventory, Inventory, list[Problem]]:
+) -> tuple[Inventory, Inventory, list[Finding]]:
     """The usable items that have one usable partner, row for row, and the items that have none."""
     ours, theirs = targets.listing, sources.listing
     is_one_file = suffix_of(config.path or "") in MEDIA_SUFFIXES and len(ours.names) == len(theirs.names) == 1
     found = [[0]] if is_one_file else partners(ours, theirs, config.ending)
     lacking, problems = f"has no source in {theirs.origin}", []
     if theirs.names and not any(found):
-        lacking += f", whose names are like {theirs.names[0]} (data.source.ending allows for an ending)"
+        lacking += f", whose names are like {theirs.names[0]} (data.source.ending chooses by an ending)"
     source_rows = {place: row for row, place in enumerate(sources.usable.tolist())}
     rows = []
     for row, place in enumerate(targets.usable.tolist()):
         if len(own := found[place]) != 1:
             several = " and ".join(theirs.where(theirs.names[other]) for other in own[:2])
             reason = f"has several sources, {several}" if own else lacking
-            problems.append(Problem(ours.where(ours.names[place]), reason))
+            problems.append(Finding(Kind.UNUSABLE, reason, ours.where(ours.names[place])))
         elif own[0] in source_rows:
             rows.append((row, source_rows[own[0]]))
     for place in sorted(source_rows.keys() - {place for own in found for place in own}):
-        problems.append(Problem(theirs.where(theirs.names[place]), f"has no target in {ours.origin}"))
+        if (
+            config.ending
+            and not theirs.names[place].rpartition(".")[0].endswith(config.ending)
+            and any(found)
+        ):
+            reason = f"does not end in {config.ending}, as sources do"
+            problems.append(Finding(Kind.LEFT_OUT, reason, theirs.where(theirs.names[place])))
+            continue
+        problems.append(
+            Finding(Kind.UNUSABLE, f"has no target in {ours.origin}", theirs.where(theirs.names[place]))
+        )
     target_rows, partner_rows = np.array(rows, dtype=np.int64).reshape(-1, 2).T
     return _kept(targets, target_rows), _kept(sources, partner_rows), problems
 
@@ -155,11 +164,19 @@ def _paired(targets: Inventory, sources: Inventory, config: SourceConfig) -> Pai
         )
     targets, sources, unmatched = _by_name(targets, sources, config)
     ratio, reasons = _misfits(targets, sources, config)
-    misfits = [Problem(theirs.where(theirs.names[sources.usable[row]]), why) for row, why in reasons.items()]
     # One folder may be both sides, as when grey pictures are to be coloured.
-    problems = list(dict.fromkeys([*targets.problems, *sources.problems, *unmatched, *misfits]))
+    known = set(targets.findings.all)
+    findings = Findings(targets.findings.all + [new for new in sources.findings.all if new not in known])
+    findings.all += unmatched
+    for row, reason in reasons.items():
+        findings.unusable(theirs.where(theirs.names[sources.usable[row]]), reason)
+    if max(ratio) > _UNEVEN * min(ratio):
+        findings.warn(
+            f"the targets are {ratio[0]:.3g} times as high as their sources in {theirs.origin}, but "
+            f"{ratio[1]:.3g} times as wide. Each source is taken to show the whole of its target."
+        )
     whole = np.delete(np.arange(len(targets.usable)), list(reasons))
-    targets = replace(_kept(targets, whole), problems=problems)
+    targets = replace(_kept(targets, whole), findings=findings)
     return Pairs(**vars(targets), sources=_kept(sources, whole), config=config, ratio=ratio)
 
 

@@ -6,16 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from posthoc.data.config import SetConfig, SourceConfig
+from posthoc.data.config import SetConfig
 from posthoc.data.files.decoding import Preparation, from_channels_first
+from posthoc.data.sets.pairing import source_size
 from posthoc.data.sets.views import View
-from posthoc.data.types import Batch, Dataset, DataSpec
+from posthoc.data.types import Batch, Dataset
 from posthoc.errors import PosthocError
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import digest
-
-Ratio = tuple[float, float]
-"""A target's height and width over its source's."""
 
 
 def shrunk(pixels: Tensor, size: tuple[int, int]) -> Tensor:
@@ -24,21 +22,6 @@ def shrunk(pixels: Tensor, size: tuple[int, int]) -> Tensor:
     frames = pixels.movedim(1, -3)
     small = [preparation.apply(from_channels_first(frame)) for frame in frames.flatten(0, -4).cpu().numpy()]
     return torch.from_numpy(np.stack(small)).unflatten(0, frames.shape[:-3]).movedim(-3, 1).contiguous()
-
-
-def source_size(config: SourceConfig, spec: DataSpec, ratio: Ratio | None = None) -> tuple[int, int]:
-    """The height and width that sources are served in, beside targets of `spec`. `ratio` is the files'."""
-    if config.resolution:
-        return config.resolution
-    if config.shrink is None:
-        assert ratio
-        return max(1, round(spec.height / ratio[0])), max(1, round(spec.width / ratio[1]))
-    if spec.height % config.shrink or spec.width % config.shrink:
-        raise PosthocError(
-            f"data.source.shrink={config.shrink} needs sides divisible by {config.shrink}, and the data is "
-            f"{spec.height}x{spec.width}. Change it, or data.resolution."
-        )
-    return spec.height // config.shrink, spec.width // config.shrink
 
 
 class Shrunk(View):

@@ -17,29 +17,28 @@ from posthoc.data.parallel import chunks, in_order
 from posthoc.data.readers.arrays import load_npy
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError
+from posthoc.migrations import DataRules
 from posthoc.storage.cache import Entry
 from posthoc.storage.hashing import digest
 
-_FORMAT = "posthoc-survey-1"
 _FACTS = np.dtype(
     [("stamp", "<u8"), ("hash", "<u8")]
     + [(key, "<u4") for key in ("height", "width", "depth", "traits")]
-    + [("rate", "<f8")]
+    + [("rate", "<f8"), ("thorough", "?")]
 )
 _WORTH_SAVING = 256
 _MOST_NAMED = 6
-_RULES, _CLIP_RULES = 2, 3
-"""Raise one when the facts of an unchanged file would change."""
+_VERSION = 4
+"""Raise it when the facts of an unchanged file would change."""
 
 Facts = tuple[int, int, int, int, int, float]
 """Hash, height, width, depth (a clip's frames, or a latent's channels), traits, and frame rate or 0."""
 
 
 class Scrutiny(NamedTuple):
-    """How closely files are looked at, and by which release's rules."""
-
     thorough: bool
-    as_released: bool
+    """Whether every picture and frame is decoded."""
+    rules: DataRules
 
 
 @dataclass
@@ -64,7 +63,7 @@ def read_latent(store: Store, name: str) -> np.ndarray:
 
 def _image_facts(store: Store, name: str, how: Scrutiny) -> Facts:
     data = store.read(name)
-    height, width, traits = decoding.describe(data, *how)
+    height, width, traits = decoding.describe(data, how.thorough, how.rules.decodes_pngs)
     return xxhash.xxh3_64_intdigest(data), height, width, 1, traits, 0
 
 
@@ -101,11 +100,11 @@ def _examine(listing: Listing, store: Store, name: str, how: Scrutiny) -> Facts:
         return _frame_folder_facts(
             store, listing.frames[name], how, "picture" if listing.kind == "objects" else "frame"
         )
-    return describe_video(store, name, how.thorough, square=not how.as_released)
+    return describe_video(store, name, how.thorough, square=how.rules.squares_pixels)
 
 
 def _stamp(listing: Listing, store: Store, name: str) -> int:
-    text = "\0".join(f"{file}\0{store.stamp(file)}" for file in listing.frames.get(name, [name]))
+    text = "\0".join([f"{file}\0{store.stamp(file)}" for file in listing.frames.get(name, (name,))])
     return xxhash.xxh3_64_intdigest(text.encode(errors="backslashreplace"))
 
 
@@ -118,13 +117,19 @@ def _complete(
     facts["stamp"] = np.fromiter((_stamp(listing, store, name) for name in names), np.uint64, len(names))
     _, here, there = np.intersect1d(facts["stamp"], known["stamp"], return_indices=True)
     facts[here] = known[there]
+    if how.thorough:
+        facts["height"][~facts["thorough"]] = 0
     missing = np.flatnonzero(facts["height"] == 0).tolist()
     faults: dict[int, str] = {}
 
     def examine(part: range) -> int:
         for index in missing[part.start : part.stop]:
             try:
-                facts[index] = (facts["stamp"][index], *_examine(listing, store, names[index], how))
+                facts[index] = (
+                    facts["stamp"][index],
+                    *_examine(listing, store, names[index], how),
+                    how.thorough,
+                )
             except Unusable as error:
                 faults[index] = str(error)
         return len(part)
@@ -145,23 +150,27 @@ def _survey_array(array: np.ndarray) -> Survey:
 
 
 def survey(listing: Listing, how: Scrutiny, workers: int | None = None) -> Survey:
-    """The facts of every item. The quick form trusts what it remembers of files that have not changed."""
+    """The facts of every item. What is remembered of a file that has not changed is trusted."""
     if listing.array is not None:
         return _survey_array(listing.array)
     assert listing.store
     nothing = np.zeros(0, _FACTS)
-    if len(listing.names) < _WORTH_SAVING and listing.kind != "clips":
+    if not listing.names or (len(listing.names) < _WORTH_SAVING and listing.kind != "clips"):
         return _complete(listing, listing.store, nothing, how, workers)
-    key = digest(str(listing.store.path.resolve()), listing.kind, listing.names[:1])
-    if not how.as_released:
+    entry = Entry.of(
+        "surveys",
+        _VERSION,
+        str(listing.store.path.resolve()),
+        listing.kind,
+        listing.names[:1],
+        listing.frames.get(listing.names[0]) if listing.kind == "objects" else None,  # With maps or without.
+        how.rules,
         # Decoding may count other frames than a video's packets do, and a check must not change a run.
-        is_clips = listing.kind == "clips"
-        key = digest(key, _CLIP_RULES if is_clips else _RULES, how.thorough and is_clips)
-    if listing.kind == "objects":
-        key = digest(key, listing.frames[listing.names[0]])  # With their maps or without.
-    entry = Entry.of("surveys", _FORMAT, key, suffix=".npy")
+        how.thorough and listing.kind == "clips",
+        suffix=".npy",
+    )
     with entry.locked():
-        known = np.load(entry.path) if not how.thorough and entry.is_whole() else nothing
+        known = np.load(entry.path) if entry.is_whole() else nothing
         result = _complete(listing, listing.store, known, how, workers)
         whole = result.facts[result.facts["height"] > 0]
         if not np.array_equal(whole, known):

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from posthoc.data.account import HELD_OUT
 from posthoc.data.config import DataConfig
+from posthoc.data.readers.splits import UNSEEN
 from posthoc.data.sources import open_data
 from posthoc.ema.point import Weights
 from posthoc.errors import PosthocError, suggestion
@@ -56,7 +56,7 @@ class ClassifierScore(Score):
         self._models, self._device = Pretrained(like, "AutoModelForImageClassification", base, device), device
         self._processor = self._models.companion("AutoImageProcessor", "image processor", _PROCESSOR_FILE)
         channels = getattr(self._models.config, "num_channels", 3)
-        config = DataConfig(path=data, split=HELD_OUT, channels=channels, **_reading(self._processor))
+        config = DataConfig(path=data, split=UNSEEN, channels=channels, **_reading(self._processor))
         self._images = open_data(config, adjustable=False).reference
         self.examples, self._order = len(self._images), shuffled(len(self._images))
         if self.examples < FEWEST_EXAMPLES or not self._images.spec.classes:

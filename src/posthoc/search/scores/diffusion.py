@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from posthoc.data.account import HELD_OUT
 from posthoc.data.config import DataConfig
+from posthoc.data.readers.splits import UNSEEN
 from posthoc.data.sources import open_data
 from posthoc.ema.finding.facts import Checkpoint
 from posthoc.ema.finding.opening import open_checkpoint
@@ -68,7 +68,7 @@ class DiffusionScore(Score):
         placed(self._model, device)
         self._task, self._base, self._network = task, base, task.sampled_names[0]
         size = {"resolution": (task.spec.height, task.spec.width), "channels": task.spec.channels}
-        config = DataConfig(path=data, split=HELD_OUT, captions=caption, labels=False, **size)
+        config = DataConfig(path=data, split=UNSEEN, captions=caption, labels=False, **size)
         found = open_data(config, adjustable=False)
         images = found.reference
         if task.takes_prompts and not images.spec.captioned:

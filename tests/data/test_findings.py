@@ -1,15 +1,18 @@
 """Every file of a data folder is used, or named with a reason; and stored runs keep their reading."""
 
+import io
 import json
 import os
+import tarfile
 
+import numpy as np
 import pytest
 from datafiles import everything, levels, opened, tarred, write, zipped
 
 from posthoc.data.config import DataConfig
 from posthoc.data.report import check
 from posthoc.data.sources import open_data
-from posthoc.errors import PosthocError, PosthocWarning
+from posthoc.errors import PosthocError, PosthocWarning, quietly
 
 pytestmark = pytest.mark.filterwarnings("error::posthoc.errors.PosthocWarning")
 
@@ -34,7 +37,7 @@ PARTS = {
 
 
 def unused(path, **options):
-    report, _ = check(DataConfig.parse({"path": path, "workers": 0, **options}))
+    report = check(DataConfig.parse({"path": path, "workers": 0, **options}))
     return {entry["path"].removeprefix(f"{path}/"): entry["reason"] for entry in report["unused"]}
 
 
@@ -141,18 +144,98 @@ def test_edm2s_numbers_are_kept_with_a_note(cli, tmp_path):
 
 
 @pytest.mark.parametrize("place", range(3))
-def test_a_table_in_two_encodings_is_named(tmp_path, place):
+def test_a_table_in_two_encodings_is_read_row_by_row(tmp_path, place):
     rows = [f"{n}.png,thé\n".encode("cp1252" if n == place else "utf-8") for n in range(3)]
     write(tmp_path, {"0.png": 0, "1.png": 1, "2.png": 2, "metadata.csv": b"file,label\n" + b"".join(rows)})
-    with pytest.raises(PosthocError, match=r"metadata\.csv .*UTF-8"):
-        opened(tmp_path)
+    assert opened(tmp_path, encoding="cp1252").spec.classes == ("thé",)
 
 
-def test_a_guessed_encoding_is_said_and_can_be_set(cli, tmp_path):
+CAPTIONS = {
+    "cp1252": ["un café", "a naïve painting", "ein Mädchen", "niño con piñata", "30° slope", "£5 note"],
+    "cp1251": ["кот", "красный ботинок", "собака на траве", "закат"],
+    "gbk": ["猫", "红色的靴子", "一只狗在草地上", "女孩"],
+    "shift_jis": ["猫", "赤い靴", "草の上の犬", "富士山"],
+    "cp1250": ["żółty dom", "červená bota", "kůň na louce", "łódź"],
+}
+
+
+@pytest.mark.parametrize("encoding", CAPTIONS)
+def test_short_captions_in_a_code_page_give_their_text_or_a_stop(cli, tmp_path, encoding):
+    captions = [*CAPTIONS[encoding], "plain", "saved again: é 猫咪"]
+    for number, caption in enumerate(captions):
+        saved_as = "utf-8" if caption is captions[-1] else encoding
+        write(tmp_path, {f"{number}.png": number, f"{number}.txt": caption.encode(saved_as)})
+    assert everything(tmp_path, encoding=encoding)["caption"] == captions
+    if encoding == "cp1250":
+        cli("data", "check", tmp_path).refused("0.txt", "data.encoding")
+    else:
+        assert everything(tmp_path)["caption"] == captions
+        assert "by a guess" in cli("data", "check", tmp_path).ok().out
+
+
+def test_members_of_one_name_are_named(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        for level in range(3):
+            for name, content in {"a.png": pixel(level), "a.txt": b"a cat"}.items():
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+    report = check(DataConfig(path=str(tmp_path / "a.tar")))
+    assert report["images"] == 1
+    assert sorted(file["path"][-5:] for file in report["unused"]) == ["a.png", "a.png", "a.txt", "a.txt"]
+
+
+def test_classes_that_differ_only_in_spelling_are_named(cli, tmp_path):
+    table = "file,label\na.png,SHOE\nb.png,shoe\n"
+    assert "'SHOE' and 'shoe'" in cli("data", "check", write(tmp_path, A_AND_B | {"metadata.csv": table})).out
+    write(tmp_path, {"metadata.csv": "file,label\na.png,A\nb.png,a\n"})
+    cli("data", "check", tmp_path, "--strict").ok()
+
+
+def test_what_was_set_aside_is_no_data(tmp_path):
+    write(tmp_path, {"a.png": 1, "set-aside/000/a.png": 2})
+    assert len(opened(tmp_path).reference) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("train/cat/1 train/dog/2 val/cat/3 val/dog/4 test/cat/5", [3, 4]),
+        ("Train/1 Test/2 extra/3", [2]),
+        ("images/train2017/1 images/val2017/2", [2]),
+        ("cat/train/1 cat/valid/2 dog/train/3 dog/valid/4", [2, 4]),
+        ("bus/1 train/2", [1, 2]),
+        ("invalid/1 valid/2", [1, 2]),
+    ],
+)
+@pytest.mark.parametrize("container", ["folder", "a.zip", "a.tar"])
+def test_the_unseen_split(tmp_path, files, expected, container):
+    files = {f"{name}.png": pixel(int(name[-1])) for name in files.split()}
+    {"folder": write, "a.zip": zipped, "a.tar": tarred}[container](tmp_path / container, files)
+    assert everything(tmp_path / container, split="unseen")["image"].flatten().tolist() == expected
+
+
+def test_the_unseen_split_of_shards_and_arrays(tmp_path):
+    for level, split in enumerate(["train", "validation", "test"]):
+        tarred(tmp_path / f"{split}-000.tar", {"a.png": pixel(level)})
+    assert everything(tmp_path, split="unseen")["image"].flatten().tolist() == [1]
+    np.savez(tmp_path / "a.npz", x_train=np.zeros((3, 2, 2), "uint8"), x_test=np.ones((2, 2, 2), "uint8"))
+    assert len(opened(tmp_path / "a.npz", split="unseen").reference) == 2
+
+
+def test_what_is_held_out_may_be_a_split_or_a_percentage(tmp_path):
+    write(tmp_path, {f"train/{n % 2}/{n}.png": n for n in range(20)} | {"val/1/a.png": pixel(99)})
+    assert len(opened(tmp_path, holdout="10%").held_out) == 2
+    data = opened(tmp_path, holdout="val", resolution=1)
+    assert len(data.reference) == 20
+    assert data.held_out.load([0])["image"].unique().tolist() == [99]
+
+
+def test_an_encoding_in_doubt_must_be_set(cli, tmp_path):
     for content in ("plain", "café", "café".encode("utf-8-sig"), "café".encode("utf-16")):
         assert "note" not in cli("data", "check", write(tmp_path, {"a.png": 1, "a.txt": content})).ok().out
     write(tmp_path, {"a.png": 1, "a.txt": "crème brûlée à Paris".encode("cp1252")})
-    assert "data.encoding" in cli("data", "check", tmp_path).ok().out
+    cli("data", "check", tmp_path).refused("a.txt", "data.encoding")
     assert everything(tmp_path, encoding="cp1252")["caption"] == ["crème brûlée à Paris"]
     with pytest.raises(PosthocError, match="not a known encoding"):
         opened(tmp_path, encoding="rot13")
@@ -223,10 +306,6 @@ RELEASED = {
 }
 
 
-def record(fingerprint, classes=()):
-    return {"data_fingerprint": fingerprint, "blueprint": {"data": {"classes": list(map(str, classes))}}}
-
-
 def released_folder(folder, case):
     files, archive, _ = RELEASED[case]
     if archive:
@@ -237,14 +316,11 @@ def released_folder(folder, case):
 @pytest.mark.parametrize("case", RELEASED)
 def test_a_stored_run_keeps_the_reading_that_its_fingerprint_rests_on(tmp_path, case):
     config, fingerprint = DataConfig(path=str(released_folder(tmp_path, case))), RELEASED[case][2]
-    with pytest.warns(PosthocWarning) as told:
-        assert open_data(config, stored=record(fingerprint)).fingerprint() == fingerprint
-    assert "as the release that began the run" in str(told[-1].message)
+    with quietly():
+        assert open_data(config, release="0.1.0").fingerprint() == fingerprint
 
 
-def test_a_stored_run_keeps_its_class_numbers_when_its_pictures_change(tmp_path):
-    config = DataConfig(path=str(released_folder(tmp_path, "years")))
-    with pytest.warns(PosthocWarning, match="as the release"):
-        data = open_data(config, stored=record("other", range(2022)))
-    assert data.reference.load([0, 1])["label"].tolist() == [2020, 2021]
-    assert open_data(config, stored=record("other", [2020, 2021])).spec.classes == ("2020", "2021")
+def test_a_run_of_0_2_0_keeps_each_captions_own_guess(tmp_path):
+    write(tmp_path, A_AND_B | {"a.txt": "猫".encode("gbk"), "b.txt": "红色的靴子".encode("gbk")})
+    data = open_data(DataConfig(path=str(tmp_path)), release="0.2.0")
+    assert data.reference.all_captions() == ["è", "红色的靴子"]
