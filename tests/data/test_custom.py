@@ -56,7 +56,7 @@ def test_clips_and_resizing():
         (["a.png"], "is a str"),
         ([torch.randn(3, 8, 8)], "has values from"),
         ([IMAGES[0], IMAGES[0, :4]], "differ in size"),
-        ([(IMAGES[0], 1), IMAGES[1]], "item 1 .* no label"),
+        ([(IMAGES[0], 1), IMAGES[1]], "Set.1. has no label"),
     ],
 )
 def test_unfit_items_are_refused(items, cause):
