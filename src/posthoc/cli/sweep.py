@@ -26,17 +26,18 @@ from posthoc.errors import PosthocError
 @click.option(
     "--metric",
     metavar="NAME",
-    help="mmd, frechet, kid, loss (held-out) or FILE.py:NAME; for a classifier, loss or accuracy; "
+    help="mmd, frechet, kid, loss (held-out) or FILE.py:NAME; for a classifier, loss, accuracy or f1; "
     "with --command, a key of its JSON.",
 )
 @click.option("--features", metavar="NAME", help="As for `posthoc eval`. Default: a small DINOv2.")
 @click.option("--feature-size", type=int, metavar="PX", help="The size that the features' network sees.")
 @click.option("--ref", metavar="IMAGES|STATS", help="The real data; an EDM2 run needs it.")
+@click.option("--text", metavar="FILE", help="Checkpoints: held-out prose, chats, pairs or labelled texts.")
 @click.option(
-    "--text", metavar="FILE", help="Checkpoints: held-out text, for a language model or its adapter."
+    "--lm-eval", metavar="TASKS", help="Checkpoints: lm-eval's tasks or YAML files, with commas between."
 )
 @click.option(
-    "--context", type=int, metavar="TOKENS", help="With --text: the pieces' length. Default: up to 256."
+    "--context", type=int, metavar="TOKENS", help="The most tokens of an example. Default: the model's own."
 )
 @click.option(
     "--data", metavar="PATH", help="Checkpoints: held-out images, for a classifier or diffusion model."
@@ -76,7 +77,8 @@ def command(
     For a run, overrides change its config for this sweep, and what they set stays fixed:
     `sample.solver=euler sweep.guidance=1,1.5,2`.
 
-    Checkpoints need --out, and one of --text, --data, --score and --command. The result has their form.
+    Checkpoints need --out, and one of --text, --data, --lm-eval, --score and --command.
+    The result has their form.
     """
     given = {name: value for name, value in options.items() if value is not None and value is not False}
     asked = _Asked(run, more, out, device, given)
@@ -138,7 +140,7 @@ def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
     if asked.out is None:
         raise PosthocError(
             f"{asked.path} is not a run. To sweep it as a folder of checkpoints, give --out DIR and one of "
-            "--text, --data, --score and --command."
+            "--text, --data, --lm-eval, --score and --command."
         )
     for word in asked.more:
         if "=" in word and not Path(word).exists():

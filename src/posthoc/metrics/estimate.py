@@ -33,6 +33,12 @@ class Estimate:
         numbers = np.asarray(values, dtype=np.float64).ravel()
         return cls(float(numbers.mean()), numbers if len(numbers) > 1 else None)
 
+    @classmethod
+    def ratio_of(cls, totals: np.ndarray, counts: np.ndarray) -> Self:
+        """The mean of all that the samples hold, where each gives a total of its own number of things."""
+        value = float(totals.sum() / counts.sum())
+        return cls(value, (totals - value * counts) / counts.mean() if len(totals) > 1 else None)
+
     @property
     def margin(self) -> float | None:
         """Half the width of the 95% interval."""

@@ -4,7 +4,7 @@ import gc
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -42,7 +42,7 @@ def drive(sweep: Sweep[C], out: Path | None) -> Record:
     The same call again resumes. Without `out` nothing is locked, kept or written.
     """
     began = monotonic()
-    with _workplace(sweep, out) as work:
+    with _workplace(sweep, out) as work, closing(sweep):
         sweep.prepare(work)
         if out:
             _check_best(sweep, out)

@@ -84,7 +84,12 @@ class ScoredSweep(Sweep[C]):
         series, count = self._final_series
         self._asked[series, None] = count
         rows = self._compute(self.delivered(winner, path), series, range(count))
+        self.score.close()  # Its model may map the files that are about to be moved.
         return self._outcome(rows, series, final=True)
+
+    def close(self) -> None:
+        if hasattr(self, "score"):
+            self.score.close()
 
     @property
     def _final_series(self) -> tuple[str | int, int]:

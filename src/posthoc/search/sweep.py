@@ -140,3 +140,6 @@ class Sweep(ABC, Generic[C]):
     def recover(self, error: Exception) -> bool:
         """After an error: leave out inputs that vanished or changed. True if so, to search again."""
         return False
+
+    def close(self) -> None:
+        """Called last, also after an error."""

@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Source = str | os.PathLike[str]
-MODEL_FILES = ("*.json", "*.txt", "*.model", "model*.safetensors", "pytorch_model*.bin")
+MODEL_FILES = (
+    "*.json",
+    "*.txt",
+    "*.jinja",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.codes",
+    "model*.safetensors",
+    "pytorch_model*.bin",
+)
 """What a transformers model and its tokenizer need of a Hub repository."""
 
 

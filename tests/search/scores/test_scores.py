@@ -61,7 +61,7 @@ def confirming_loss(model):
 def test_a_tied_language_model_ends_as_a_model_with_a_report_in_steps(cli, text, tmp_path):
     run, out = train(llama(), tmp_path / "run"), tmp_path / "out"
     tokenizer().save_pretrained(run)
-    record = json.loads(cli("sweep", run, "--out", out, "--text", text, "--json").ok().out)
+    record = json.loads(cli("sweep", run, "--out", out, "--text", text, "--context", 8, "--json").ok().out)
     model = transformers.AutoModelForCausalLM.from_pretrained(out / "best")
     assert confirming_loss(model) == pytest.approx(record["winner"]["score"], abs=1e-5)
     assert transformers.AutoTokenizer.from_pretrained(out / "best")("w3 w1")["input_ids"] == [3, 1]
@@ -86,7 +86,7 @@ def test_an_adapter_ends_as_an_adapter(text, tmp_path, tracked, no_plots):
     if tracked:
         for path in run.glob("checkpoint-*/adapter_model.safetensors"):  # Only the snapshots can win.
             save_file({name: tensor * 0 for name, tensor in load_file(path).items()}, path)
-    record = posthoc.sweep_checkpoints(run, tmp_path / "out", text=text, passes=8)
+    record = posthoc.sweep_checkpoints(run, tmp_path / "out", text=text, context=LENGTH, passes=8)
     best = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out" / "best")
     assert confirming_loss(best) == pytest.approx(record["winner"]["score"], abs=1e-5)
     assert record["unit"] == ("samples" if tracked else "steps")
@@ -109,7 +109,7 @@ def test_snapshots_take_the_form_of_a_model_that_was_saved_beside_them(text, tmp
     train(model, run, PosthocCallback(snapshot_steps=6), save_strategy="no")
     model.save_pretrained(run)
     tokenizer().save_pretrained(run)
-    record = posthoc.sweep_checkpoints(run / "snapshots", run / "swept", text=text, passes=5)
+    record = posthoc.sweep_checkpoints(run / "snapshots", run / "swept", text=text, context=LENGTH, passes=5)
     best = transformers.AutoModelForCausalLM.from_pretrained(run / "swept" / "best")
     assert confirming_loss(best) == pytest.approx(record["winner"]["score"], abs=1e-5)
     assert not torch.equal(best.lm_head.weight, model.lm_head.weight)

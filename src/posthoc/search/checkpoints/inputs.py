@@ -12,7 +12,7 @@ from posthoc.ema.finding.survey import SNAPSHOTS, survey_folder
 from posthoc.ema.profiles import PLAIN
 from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, check_alike, parse_snapshot_name
 from posthoc.errors import PosthocError, quietly, warn
-from posthoc.search.checkpoints.names import model_names
+from posthoc.search.checkpoints.names import Naming, shapes_only
 from posthoc.storage.text import config_in
 from posthoc.weights.adapters import ADAPTER_CONFIG
 
@@ -106,11 +106,8 @@ def find_form(tracked: SnapshotSet, base: Path | None, scratch: Path) -> Snapsho
     needed = {name for name in ours.entries if ours.is_averaged(name) and not name.endswith(STATISTICS)}
     for form in _forms(tracked, base, scratch):
         theirs = form.snapshots[-1]
-        shapes = {
-            name: theirs.entries[stored].shape
-            for stored, names in model_names(theirs).items()
-            for name in names
-        }
+        in_model = Naming(theirs).to_model(shapes_only(theirs.entries))
+        shapes = {name: tuple(tensor.shape) for name, tensor in in_model.items()}
         if all(shapes.get(name) == ours.entries[name].shape for name in needed):
             return form
     warn(

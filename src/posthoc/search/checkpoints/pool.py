@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,7 +21,8 @@ from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.writing import output_suffix, write_average
 from posthoc.errors import quietly
 from posthoc.search.checkpoints.inputs import STATISTICS
-from posthoc.search.checkpoints.names import model_names
+from posthoc.search.checkpoints.names import Naming, shapes_only
+from posthoc.search.scores.transformers.placing import Lazy
 from posthoc.search.space import Candidate
 from posthoc.weights.adapters import find_adapter
 from posthoc.weights.layout import Entry
@@ -122,20 +123,15 @@ class Pool:
         return Average(Point(profile, profile.coefficients[-1][0]), run=SOUP, name=name)
 
     @cached_property
-    def _names(self) -> dict[str, list[str]]:
-        return model_names(self.like)
+    def _naming(self) -> Naming:
+        return Naming(self.like)
 
     def _is_lent_a_form(self, one: Average) -> bool:
         return self.form is not None and self._run(one).snapshots[-1].kind != "checkpoint"
 
     def by_stored_names(self, weights: Weights) -> Weights:
         """Those of a model's tensors that the output has a place for."""
-        return {
-            stored: weights[name]
-            for stored, names in self._names.items()
-            for name in names
-            if name in weights
-        }
+        return self._naming.to_stored(weights)
 
     @cached_property
     def _ups(self) -> list[str]:
@@ -186,9 +182,7 @@ class Pool:
 
     def loadable(self, weights: Weights) -> Weights:
         """Stored tensors, by the names that their model takes."""
-        return {
-            name: tensor for stored, tensor in weights.items() for name in self._names.get(stored, [stored])
-        }
+        return self._naming.to_model(weights)
 
     def weights(self, one: Average) -> Weights:
         """In float32 or better, by the names that their model takes."""
@@ -204,6 +198,18 @@ class Pool:
                 weights[name] = tensor.to(getattr(torch, entry.dtype)).to(tensor.dtype)
         return self.loadable(weights)
 
+    def tensors(self, one: Average) -> Mapping[str, torch.Tensor]:
+        """By their stored names, as they would be written."""
+        weights = self._stored(one)
+        entries = {name: entry for name, entry in self.like.entries.items() if name in weights}
+        rest = read_entries({name: entry for name, entry in self.like.entries.items() if name not in weights})
+        return rest | {name: weights[name].to(getattr(torch, entry.dtype)) for name, entry in entries.items()}
+
+    def tensors_in(self, path: Path) -> Mapping[str, torch.Tensor]:
+        """The same, from the file or folder that a candidate was written to."""
+        entries = open_checkpoint(path, (self.form or self.runs[0]).options.key).entries
+        return Lazy(entries, lambda name: read_entries({name: entries[name]})[name])
+
     def weights_in(self, one: Average, path: Path) -> Weights:
         """What `weights_as_written` should be, from the file or folder that `one` was written to."""
         run = self.form if self.form and self._is_lent_a_form(one) else self._run(one)
@@ -212,7 +218,8 @@ class Pool:
         entries = open_checkpoint(path, key).entries
         if self._is_lent_a_form(one):  # Only the tracked tensors were scored.
             tracked = self._run(one).snapshots[-1]
-            names = self.by_stored_names(dict.fromkeys([*tracked.entries, *tracked.aliases]))
+            aliased = {alias: tracked.entries[name] for alias, name in tracked.aliases.items()}
+            names = self.by_stored_names(shapes_only(tracked.entries | aliased))
             entries = {name: entries[name] for name in names}
         weights = read_entries(entries)
         narrow = [name for name, entry in entries.items() if entry.dtype in _NARROW]

@@ -52,6 +52,8 @@ def sweep_checkpoints(
     data: Name | None = None,
     score: str | Function | None = None,
     command: str | None = None,
+    trainer: Any = None,
+    lm_eval: str | Sequence[str] | None = None,
     maximize: bool | None = None,
     base: Name | None = None,
     soup: bool = False,
@@ -70,17 +72,20 @@ def sweep_checkpoints(
 ) -> dict[str, Any]:
     """Write the best checkpoint or average into `out`, in the inputs' own form. Returns `sweep.json`.
 
-    Give one of `text`, `data`, `score` and `command`. A stopped sweep resumes in `out`.
+    Give one of `text`, `data`, `score`, `command`, `trainer` and `lm_eval`. A stopped sweep resumes in `out`.
 
     Args:
         checkpoints: A trainer's folder, or a callback's snapshots. With `soup`, several runs from one start.
-        text: Held-out text for a causal language model or its adapter, in pieces of `context` tokens.
-        data: Held-out images. A classifier's `metric` is loss or accuracy. A diffusion model is scored by
-            its loss; `caption` is for images that have none, and `examples` counts the draws of noise.
+        text: Held-out prose, chats, pairs or labelled texts for a transformers model or its adapter. An
+            example has at most `context` tokens; by default, all that the model reads.
+        data: Held-out images. A classifier's `metric` is loss, accuracy or f1. A diffusion model is scored
+            by its loss; `caption` is for images that have none, and `examples` counts the draws of noise.
         score: A function of a state dict, or FILE.py:NAME. `examples` and `confirm` are as for `sweep`.
         takes: What `score` is given in place of the state dict: a "path", or a loaded transformers "model".
         command: A program that prints last the score, a list with one for each example, or JSON in which
             `metric` names either. `{}` stands for a candidate's path. `timeout` limits each run.
+        trainer: A transformers `Trainer`. It scores by its own data and loss, or by its `metric`.
+        lm_eval: Tasks of lm-evaluation-harness, by their names or their YAML files.
         maximize: Whether a higher value of `score` or `command` is better.
         base: The model that a fine-tune started from, or that an adapter goes on.
         passes: The budget, in passes over the validation data. By default 15 for each run.
@@ -101,6 +106,8 @@ def sweep_checkpoints(
         caption,
         takes,
         timeout,
+        trainer,
+        lm_eval,
     )
     if passes is not None and not _FEWEST_PASSES <= passes <= 10**6:
         raise PosthocError(f"{passes:g} passes cannot be used: the baselines alone need {_FEWEST_PASSES}.")
@@ -174,7 +181,8 @@ class CheckpointSweep(ScoredSweep[Average]):
     def trial(self, candidate: Average) -> Trial:
         self._recompute(candidate)
         written = partial(self.pool.written, candidate, self.scratch) if self.scratch else None
-        return Trial(candidate, partial(self.pool.weights_as_written, candidate), written)
+        weights = partial(self.pool.weights_as_written, candidate)
+        return Trial(candidate, weights, written, stored=partial(self.pool.tensors, candidate))
 
     def _recompute(self, one: Average) -> None:
         """Measure its BatchNorm statistics, if it has new ones and they are not there yet."""
@@ -196,7 +204,8 @@ class CheckpointSweep(ScoredSweep[Average]):
 
     def delivered(self, winner: Average, path: Path) -> Trial:
         weights = partial(self.pool.weights_in, winner, path)
-        return Trial(path, weights, partial(nullcontext, path), is_delivered=True)
+        stored = partial(self.pool.tensors_in, path)
+        return Trial(path, weights, partial(nullcontext, path), is_delivered=True, stored=stored)
 
     def row(self, candidate: Average) -> dict[str, Any]:
         row = candidate.record()

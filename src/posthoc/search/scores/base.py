@@ -27,6 +27,12 @@ class Trial:
     settings: Mapping[str, Any] = field(default_factory=dict)
     is_delivered: bool = False
     """Whether this is the written winner, which is to be opened anew, by its format's own loader."""
+    stored: Callable[[], Mapping[str, Tensor]] | None = None
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """As its files would hold them. Each is summed when it is asked for, so none need stay in memory."""
+        assert self.stored, "only a sweep of checkpoints has stored tensors"
+        return self.stored()
 
     def on_disk(self) -> AbstractContextManager[Path]:
         assert self.written, "only a sweep with a folder for its results writes candidates"
@@ -83,3 +89,6 @@ class Score:
 
     def complete(self, model: Path) -> None:
         """Add to the winner what its loader needs and the checkpoints lack."""
+
+    def close(self) -> None:
+        """Let go of any model, and leave what it borrowed as it was. It may be asked for scores again."""

@@ -25,7 +25,7 @@ from posthoc.report.sections import Gallery
 from posthoc.scoring.real_pictures import asked_of, real_images
 from posthoc.scoring.scorer import Scorer
 from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
-from posthoc.search.scores.pretrained import peft_errors
+from posthoc.search.scores.transformers.loading import peft_errors
 from posthoc.storage.hashing import weights_fingerprint
 from posthoc.weights.adapters import ADAPTER_CONFIG, find_adapter
 from posthoc.weights.tensors import read_entries

@@ -11,6 +11,7 @@ from torch import Tensor
 from posthoc.ema.point import Weights
 from posthoc.errors import PosthocError
 from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
+from posthoc.search.scores.transformers.loading import LoadedModel
 
 Function = Callable[..., Any]
 _MOST_FIGURES = 4
@@ -68,9 +69,9 @@ class FunctionScore(OwnScore):
         examples: int | None = None,
         confirm: Function | None = None,
         recompute: Function | None = None,
-        takes: str | Callable[[Trial], torch.nn.Module] = "weights",
+        takes: str | LoadedModel = "weights",
     ) -> None:
-        """`takes` is "weights", "path", or what loads a candidate as a model."""
+        """`takes` is "weights", "path", or the model that each candidate is put into."""
         if not callable(score):
             raise PosthocError(f"score is {score!r:.60}, but it should be a function of a state dict.")
         if examples is not None and (confirm or examples < FEWEST_EXAMPLES):
@@ -87,8 +88,8 @@ class FunctionScore(OwnScore):
 
     @contextmanager
     def _given(self, trial: Trial) -> Iterator[Any]:
-        if callable(self._takes):
-            yield self._takes(trial)
+        if isinstance(self._takes, LoadedModel):
+            yield self._takes.open(trial)
         elif self._takes == "path":
             with trial.on_disk() as path:
                 yield str(path.absolute())
@@ -107,3 +108,7 @@ class FunctionScore(OwnScore):
         assert self._confirm
         with self._given(trial) as candidate:
             return values_of(self._confirm(candidate, **trial.settings), "confirm returned")
+
+    def close(self) -> None:
+        if isinstance(self._takes, LoadedModel):
+            self._takes.close()

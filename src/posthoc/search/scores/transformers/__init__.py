@@ -1,0 +1,1 @@
+"""Scores of transformers models, on their own loaders, tokenizers and trainers."""
