@@ -1,24 +1,26 @@
 """The device tests and the speed benchmarks on this machine's GPU, as a table to paste into a report.
 
-    python benchmarks/gpu_check.py [--only PART ...] [--logs FOLDER]
+    python benchmarks/gpu_check.py [--only PART ...] [--device cpu] [--logs FOLDER]
 
-It needs no network. A part that fails does not stop the others, and the exit status is then 1.
+It needs no network. It first names the packages that are missing, and runs every part that it can.
+A part that fails or cannot run does not stop the others, and the exit status is then 1.
 """
 
 import argparse
 import json
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections import Counter, defaultdict
+from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
-
-import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 # Each prints a JSON object as its last line.
@@ -30,8 +32,33 @@ BENCHMARKS = {
     "reconstruction": "reconstruction_device",
 }
 PARTS = ("tests", *BENCHMARKS)
+NEEDS = {"tests": ["pytest"], "update": ["ema-pytorch"]}
+"""Beside the package's own requirements."""
+OPTIONAL = ["diffusers", "transformers", "peft", "datasets", "av", "onnx", "onnxscript", "onnxruntime"]
+"""The tests that need one of these are skipped without it."""
 MOST_TEST_WORKERS = 8
 CELL_WIDTH = 160
+
+
+def missing(packages):
+    def is_installed(package):
+        return any(metadata.distributions(name=package))
+
+    return [package for package in packages if not is_installed(package)]
+
+
+def required():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    return [re.match(r"[\w.-]+", requirement)[0] for requirement in project["dependencies"]]
+
+
+def say_what_is_missing(parts):
+    needs = {"posthoc itself": required()} | {f"the part '{part}'": NEEDS.get(part, ()) for part in parts}
+    if "tests" in parts:
+        needs["some tests, which are skipped"] = OPTIONAL
+    for user, packages in needs.items():
+        if lacking := missing(packages):
+            print(f"Missing for {user}: pip install {' '.join(lacking)}", flush=True)
 
 
 def run(arguments, log):
@@ -77,7 +104,9 @@ def device_tests(log):
     report = log.with_suffix(".xml")
     report.unlink(missing_ok=True)
     workers = min(max(os.cpu_count() // 2, 1), MOST_TEST_WORKERS)
-    options = [f"--numprocesses={workers}", "--dist=worksteal", f"--junitxml={report}", "--tb=short"]
+    options = [f"--junitxml={report}", "--tb=short"]
+    if not missing(["pytest-xdist"]):
+        options += [f"--numprocesses={workers}", "--dist=worksteal"]
     done = run(["-m", "pytest", "tests/devices", "--quiet", *options], log)
     rows = rows_of_report(report) if report.exists() else []
     return done.returncode == 0, rows or [("", failure(log))]
@@ -111,7 +140,12 @@ def check(parts, device, logs):
     succeeded = []
     for part in parts:
         began, log = time.perf_counter(), logs / f"{part}.log"
-        success, rows = device_tests(log) if part == "tests" else benchmark(part, device, log)
+        if lacking := missing(NEEDS.get(part, ())):
+            success, rows = False, [("", f"NOT RUN: it needs {', '.join(lacking)}")]
+        elif part == "tests":
+            success, rows = device_tests(log)
+        else:
+            success, rows = benchmark(part, device, log)
         for row in rows:
             print_row(part, *row)
         print_row(part, "took", f"{time.perf_counter() - began:.0f} s")
@@ -123,20 +157,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", action="extend", choices=PARTS)
     parser.add_argument("--logs", type=Path, help="for each part's whole output; by default a new folder")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check itself"
+    )
     options = parser.parse_args()
-    if not torch.cuda.is_available():
+    parts = options.only or PARTS
+    say_what_is_missing(parts)
+    if missing(["torch"]):
+        sys.exit("Nothing can run without torch.")
+    import torch
+
+    if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit(
             f"torch {torch.__version__} finds no CUDA GPU here, so nothing was checked. "
             "`make test` runs the device tests on a simulated one."
         )
     logs = (options.logs or Path(tempfile.mkdtemp(prefix="gpu-check-"))).resolve()
     logs.mkdir(parents=True, exist_ok=True)
+    name = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}" if options.device == "cuda" else "CPU"
     print(
-        f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, torch {torch.__version__}, "
+        f"{name}, torch {torch.__version__}, "
         f"Python {platform.python_version()}, {platform.system()}, {os.cpu_count()} CPU cores\n"
     )
-    if not check(options.only or PARTS, "cuda", logs):
-        sys.exit(f"\nSome parts failed. Their whole output is in {logs}.")
+    if not check(parts, options.device, logs):
+        sys.exit(f"\nSome parts failed or did not run. Their whole output is in {logs}.")
 
 
 if __name__ == "__main__":

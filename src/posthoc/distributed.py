@@ -33,16 +33,17 @@ __all__ = [
 T = TypeVar("T")
 
 
-def _active() -> bool:
+def is_joined() -> bool:
+    """Whether this process is in a group, if only of one."""
     return dist.is_available() and dist.is_initialized()
 
 
 def rank() -> int:
-    return dist.get_rank() if _active() else 0
+    return dist.get_rank() if is_joined() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _active() else 1
+    return dist.get_world_size() if is_joined() else 1
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -71,7 +72,7 @@ def start(device: str = "auto", timeout: float = 1800) -> torch.device:
     chosen = choose_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not _active():
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_joined():
         # gloo stays beside NCCL, so that ranks can agree on flags without waiting for the GPU.
         backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
@@ -79,7 +80,7 @@ def start(device: str = "auto", timeout: float = 1800) -> torch.device:
 
 
 def stop() -> None:
-    if _active():
+    if is_joined():
         dist.destroy_process_group()
 
 

@@ -35,6 +35,13 @@ def test_the_gpu_check_says_that_there_is_no_gpu(monkeypatch):
         gpu_check.main()
 
 
+def test_the_gpu_check_names_what_a_bare_python_lacks():
+    done = subprocess.run([sys.executable, "-S", gpu_check.__file__], capture_output=True, text=True)
+    assert "Missing for posthoc itself: pip install chardet" in done.stdout
+    assert "Missing for the part 'update': pip install ema-pytorch" in done.stdout
+    assert (done.returncode, done.stderr) == (1, "Nothing can run without torch.\n")
+
+
 def test_the_gpu_check_names_a_failed_test(tmp_path):
     (tmp_path / "test_a.py").write_text(
         "import pytest\n@pytest.mark.parametrize('n', [1, 2])\ndef test_is_one(n): assert n == 1"

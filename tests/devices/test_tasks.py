@@ -63,7 +63,8 @@ TASKS = {
         *pipelines.overrides(runs, "text", "loss.caption_dropout=0.5"),
     ],
 }
-NEED_DIFFUSERS = ("latent diffusion", "finetune")
+NEED_DIFFUSERS = ("latent diffusion", "finetune", "tokenizer", "masked by class", "masked by text", "style")
+NEED_TRANSFORMERS = ("masked by text", "style", "finetune")
 HAVE_DROPOUT = ("masked by class", "masked by text", "style")
 
 
@@ -72,6 +73,8 @@ def arguments_of(runs, tmp_path_factory):
     def arguments(task):
         if task in NEED_DIFFUSERS:
             pytest.importorskip("diffusers")
+        if task in NEED_TRANSFORMERS:
+            pytest.importorskip("transformers")
         if "video" in task:
             pytest.importorskip("av")
         return [*TASKS[task](tmp_path_factory.getbasetemp(), runs), *QUIET]
@@ -207,20 +210,27 @@ def test_compiled(task, device, run_and_waits, arguments_of, tmp_path):
     assert last_loss(tmp_path / "compiled") == pytest.approx(last_loss(run_and_waits[0]), rel=0.1)
 
 
-# NCCL refuses two ranks on one GPU. posthoc joins the group that it finds.
-OVER_GLOO = """
+# posthoc joins the group that it finds.
+IN_A_GROUP = """
 import sys, torch
 from posthoc.cli import main
-torch.distributed.init_process_group("gloo")
-main(sys.argv[1:])
+torch.distributed.init_process_group(sys.argv[1])
+main(sys.argv[2:])
 """
 
 
-@needs_gpu
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("ranks", "backend", "place"),
+    [
+        pytest.param(1, "gloo", "cpu", marks=pytest.mark.slow),
+        pytest.param(1, "cpu:gloo,cuda:nccl", "cuda:0", marks=needs_gpu),
+        pytest.param(2, "gloo", "cuda:0", marks=needs_gpu),  # NCCL refuses two ranks on one GPU.
+    ],
+)
 @pytest.mark.parametrize("task", ["diffusion"])
-def test_two_ranks_on_one_gpu(task, parallel, run_and_waits, arguments_of, tmp_path):
-    command = ["train", *arguments_of(task), "train.device=cuda:0", f"train.parallel={parallel}"]
+def test_in_a_process_group(task, ranks, backend, place, parallel, run_and_waits, arguments_of, tmp_path):
+    command = ["train", *arguments_of(task), f"train.device={place}", f"train.parallel={parallel}"]
     for stop in ([ONE_STEP], []):
-        run_ranks(2, "-c", OVER_GLOO, *command, *stop, "--out", tmp_path / "ranks")
+        run_ranks(ranks, "-c", IN_A_GROUP, backend, *command, *stop, "--out", tmp_path / "ranks")
     assert last_loss(tmp_path / "ranks") == pytest.approx(last_loss(run_and_waits[0]), rel=0.02)

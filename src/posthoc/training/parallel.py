@@ -58,9 +58,9 @@ class Layout:
     def __init__(self, task: Trainable, config: TrainConfig, device: torch.device) -> None:
         self.device = device
         self.trained = trained_networks(task.phases(), task.networks)
-        several = distributed.world_size() > 1
-        self.sharded = several and config.parallel == "fsdp"
-        self._replicated = several and not self.sharded
+        joined = distributed.is_joined()
+        self.sharded = joined and config.parallel == "fsdp"
+        self._replicated = joined and not self.sharded
         self._runners: dict[tuple[str, ...], DistributedDataParallel] = {}
         self._compiled = 0
         for name, network in self.trained.items():

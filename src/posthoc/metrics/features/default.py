@@ -1,13 +1,12 @@
 """The features that every command judges by, when the user names none."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from posthoc import distributed
 from posthoc.data.types import DataSpec
-from posthoc.devices import Precision
+from posthoc.devices import Precision, quickest_precision
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.features.pretrained import PATCH, Dinov2Clip, Dinov2Small, Dinov2Video, ResNet18
@@ -76,8 +75,7 @@ def _fitted(spec: DataSpec, choice: FeatureChoice, name: str, stride: int) -> Ex
     size = stride * (max(1, round(choice.size / stride)) if choice.size else patches)
     precision = choice.precision
     if on_cpu:
-        # bfloat16 is several times faster on a processor that has instructions for it, and else slower.
-        capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
-        fast = distributed.gather_objects(bool(capabilities.get("amx_bf16")))
-        precision = "bf16" if all(fast) else "fp32"
+        # Ranks must agree, since the precision is part of what the features are.
+        quickest = set(distributed.gather_objects(quickest_precision(torch.device("cpu"))))
+        precision = "bf16" if quickest == {"bf16"} else "fp32"
     return replace(choice, name=name, size=size, precision=precision).extractor(spec)
