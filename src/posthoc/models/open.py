@@ -18,8 +18,8 @@ from posthoc.families.diffusion.edm2_import import EDM2_PICKLE
 from posthoc.families.importing import Companions, Format, Source
 from posthoc.families.long_video.generator_import import LONG_VIDEO_PICKLE
 from posthoc.families.masked.token_models import TOKEN_CHECKPOINT, VQ_MODEL
-from posthoc.families.pipelines.pipeline import INDEX, is_pipeline
-from posthoc.families.pipelines.pipeline_import import PIPELINE
+from posthoc.families.pipelines.files import INDEX, is_pipeline
+from posthoc.families.pipelines.pipeline_import import PIPELINE, in_usual_precision
 from posthoc.models.choice import Curve
 from posthoc.models.folder import FOLDER, open_folder
 from posthoc.models.run import StoredRun, is_run, placed
@@ -199,6 +199,7 @@ def load(
         )
     other_base = base if base != opened.blueprint["model"].get("base") else None
     placed(opened, place).task.use_base(open_base(other_base) if other_base else None, force_base)
+    opened = in_usual_precision(opened, source)
     for stage in [then] if isinstance(then, str | os.PathLike) else then:
         opened = opened.followed_by(load(stage, device=device))
     if guide is None and guide_std is None and guide_at is None:

@@ -6,6 +6,7 @@ BUILT_IN_TASKS = {
     "few-step": "posthoc.families.diffusion.few_step.FewStep",
     "distill": "posthoc.families.diffusion.distill.Distill",
     "finetune": "posthoc.families.pipelines.finetune.Finetune",
+    "pipeline": "posthoc.families.pipelines.task.PipelineTask",
     "tokenizer": "posthoc.families.masked.tokenizer.Tokenizer",
     "masked": "posthoc.families.masked.task.Masked",
     "style": "posthoc.families.masked.style.Style",

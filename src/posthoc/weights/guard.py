@@ -15,6 +15,8 @@ from posthoc.storage.text import read_json
 
 MAX_LAYERS = 2048
 """Building a model takes time for each layer, even with no memory behind its tensors."""
+EXPORTED_CODE = "posthoc_sampler"
+"""The module of an exported pipeline's sampler. Whoever opens one here gives diffusers the plain class."""
 
 _SETTINGS_FILES = ("*config*.json", "*index*.json", "modules.json")
 _LIBRARIES = {"diffusers", "transformers", "peft", "sentence_transformers", "torch"}
@@ -104,6 +106,8 @@ def _check_pipeline(file: Path, index: dict[str, Any]) -> None:
     """Each part is `[library, class]`, and diffusers imports that library."""
     for name, part in index.items():
         if not (isinstance(part, list) and len(part) == 2 and isinstance(part[0], str)):
+            continue
+        if (name, part[0]) == ("_class_name", EXPORTED_CODE):
             continue
         if name == "_class_name" or _leads_outside(name) or not _is_known_library(part[0]):
             raise PosthocError(

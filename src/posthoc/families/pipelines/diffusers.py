@@ -14,7 +14,7 @@ from posthoc.families.pipelines.kinds.flows import StableDiffusion3
 from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion
 from posthoc.families.pipelines.lora_files import kohya_factors
 from posthoc.families.pipelines.peft_lora import portable_factors
-from posthoc.families.pipelines.pipeline import INDEX, TEXT_FILES, WEIGHT_FILES, library
+from posthoc.families.pipelines.files import INDEX, TEXT_FILES, library
 from posthoc.storage.atomic import write_json
 from posthoc.tasks.model import Model
 from posthoc.weights.adapters import ADAPTER_CONFIG

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from posthoc.errors import PosthocError, suggestion
 from posthoc.families.pipelines.original_names import layers_of
-from posthoc.families.pipelines.pipeline import library
+from posthoc.families.pipelines.files import library
 from posthoc.methods.sizes import Width
 from posthoc.schema import Section
 

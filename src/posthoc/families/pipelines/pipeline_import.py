@@ -3,32 +3,49 @@
 from dataclasses import replace
 from typing import Any
 
-from posthoc.errors import PosthocError
 from posthoc.families.importing import Format, Source
 from posthoc.families.pipelines.diffusers import RECORD, RECORD_FORMAT, RECORD_VERSION
-from posthoc.families.pipelines.pipeline import INDEX, Pipeline
+from posthoc.families.pipelines.files import INDEX, PipelineFiles
+from posthoc.families.pipelines.opening import is_single_file
+from posthoc.families.pipelines.task import PipelineTask
 from posthoc.storage.text import check_format, read_json
 from posthoc.tasks.model import Model
 
 
-def _open(source: Source) -> Model:
+def _record(source: Source) -> dict[str, Any]:
     """One of our exports brings its sampler settings and scores along."""
-    name = source.name
-    pipeline = Pipeline(name)
-    if not (shape := pipeline.image_shape()):
-        raise PosthocError(f"{name} does not say what size it draws: its network has no sample_size.")
-    record: dict[str, Any] = {}
-    if (path := pipeline.folder / RECORD).is_file():
-        check_format(record := read_json(path), RECORD_FORMAT, RECORD_VERSION, path)
-    height, width = record.get("size", shape[1:])
-    data = {"channels": shape[0], "height": height, "width": width, "captioned": pipeline.takes_text}
+    if source.path.is_file() or not (path := PipelineFiles(source.name).folder / RECORD).is_file():
+        return {}
+    check_format(record := read_json(path), RECORD_FORMAT, RECORD_VERSION, path)
+    return record
+
+
+def _open(source: Source) -> Model:
+    record = _record(source)
+    size = dict(zip(("height", "width"), record.get("size", ()), strict=False))
     blueprint = {
-        "task": "finetune",
-        "model": {"base": name},
-        "data": data,
-        "sample": record.get("sample", {}),
+        "task": "pipeline",
+        "model": {"base": source.name},
+        "data": {"channels": 3, "height": 1, "width": 1},  # The task finds the size.
+        "facts": {},
+        "sample": size | record.get("sample", {}),
     }
-    return replace(source.build(blueprint), origin=record.get("origin", {}))
+    model = source.build(blueprint)
+    return replace(
+        model,
+        blueprint=model.blueprint | {"data": model.task.spec.model_dump(mode="json")},
+        origin=record.get("origin", {}),
+        precision=record.get("precision", "fp32"),
+    )
 
 
-PIPELINE = Format("a diffusers pipeline", lambda source: (source.path / INDEX).is_file(), _open)
+def in_usual_precision(model: Model, source: Source) -> Model:
+    """A pipeline computes in what is quickest where it was placed, unless it is an export, which says."""
+    if not (isinstance(model.task, PipelineTask) and PIPELINE.recognises(source)) or _record(source):
+        return model
+    return replace(model, precision=model.task.drawer.usual_precision())
+
+
+PIPELINE = Format(
+    "a diffusers pipeline", lambda source: (source.path / INDEX).is_file() or is_single_file(source.path), _open
+)

@@ -14,7 +14,8 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.foreign import ReadOptions
 from posthoc.ema.finding.survey import SNAPSHOTS
 from posthoc.errors import PosthocError, suggestion, warn
-from posthoc.families.pipelines.pipeline import Pipeline, is_pipeline
+from posthoc.families.pipelines.files import is_pipeline
+from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.report.record import CHOICE, Record
 from posthoc.report.sections import Sections
 from posthoc.search.checkpoints.baselines import shipped_anyway

@@ -17,7 +17,7 @@ from posthoc.ema.finding.facts import Checkpoint
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError, warn
 from posthoc.families.pipelines.finetune import Finetune
-from posthoc.families.pipelines.pipeline import library
+from posthoc.families.pipelines.files import library
 from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed

@@ -11,7 +11,7 @@ import torch
 from posthoc.config.scoring import scoring_targets
 from posthoc.config.targets import Importer
 from posthoc.errors import PosthocError, suggestion
-from posthoc.families.pipelines.pipeline import INDEX, is_pipeline
+from posthoc.families.pipelines.files import INDEX, is_pipeline
 from posthoc.search.scores.base import Score
 from posthoc.search.scores.command import CommandScore
 from posthoc.search.scores.diffusion import DiffusionScore
