@@ -190,7 +190,53 @@ def flux_pipeline(dev=True):
     return diffusers.FluxPipeline(scheduler, vae, clip(), clip_tokenizer(), *t5(), transformer.eval())
 
 
+def wan_pipeline():
+    import diffusers
+
+    torch.manual_seed(3)
+    vae = diffusers.AutoencoderKLWan(
+        base_dim=3, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1, temperal_downsample=[False, True, True]
+    )
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=1, attention_head_dim=12, text_dim=24, freq_dim=16, ffn_dim=16, num_layers=1
+    )
+    scheduler = diffusers.UniPCMultistepScheduler(
+        prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+    )
+    encoder, tokenizer = t5()
+    return diffusers.WanPipeline(tokenizer, encoder, vae.eval(), scheduler, transformer.eval())
+
+
+def pixart_pipeline():
+    """No code of posthoc knows this family. Its network also predicts a variance."""
+    import diffusers
+
+    vae = tiny_vae()
+    transformer = diffusers.PixArtTransformer2DModel(
+        sample_size=4,
+        num_layers=1,
+        attention_head_dim=4,
+        num_attention_heads=2,
+        caption_channels=24,
+        cross_attention_dim=8,
+        norm_num_groups=2,
+    )
+    encoder, tokenizer = t5()
+    scheduler = diffusers.DPMSolverMultistepScheduler()
+    return diffusers.PixArtSigmaPipeline(tokenizer, encoder, vae, transformer.eval(), scheduler)
+
+
+SMALL = {
+    "flux": {"height": 8, "width": 16, "options": {"max_sequence_length": 8}},
+    "schnell": {"height": 8, "width": 8, "options": {"max_sequence_length": 8}},
+    "sd3": {"options": {"max_sequence_length": 8}},
+    "wan": {"height": 16, "width": 16, "frames": 5, "options": {"max_sequence_length": 8}},
+    "pixart": {"options": {"use_resolution_binning": False, "max_sequence_length": 8}},
+}
+"""Settings at which these draw small pictures."""
 PIPELINES = {
+    "wan": wan_pipeline,
+    "pixart": pixart_pipeline,
     "pixel": pixel_pipeline,
     "text": text_pipeline,
     "sdxl": sdxl_pipeline,

@@ -78,6 +78,10 @@ def model_card(
         {f"Guide: {key}": value for key, value in _weights(model.guide.origin).items()} if model.guide else {}
     )
     settings = without_paths(model.settings.model_dump(mode="json"))
+    if settings.pop("fitted", None):
+        settings = {"steps": str(model.settings.fitted)} | {  # type: ignore[attr-defined]
+            key: value for key, value in settings.items() if key not in ("steps", "wiring")
+        }
     sampler = {f"Sampler: {key}": value for key, value in settings.items()}
     parts = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)}---",

@@ -87,12 +87,13 @@ def _is_export(path: Path) -> bool:
 
 
 def export(
-    model: Model, form: str, out: Path, dtype: torch.dtype = torch.float32, source: str | None = None
+    model: Model, form: str, out: Path, dtype: torch.dtype | None = None, source: str | None = None
 ) -> Path:
     """Write the folder `out`, or one file if that ends in .safetensors. Returns where the card is.
 
     An earlier export there is replaced, unless it is the model's `source` or its base.
     """
+    dtype = dtype or diffusers.usual_dtype(model)
     if form in PROGRAMS:
         return _export_program(model, PROGRAMS[form], out, dtype, source)
     chosen, task, place = FORMS[form], model.task, out.resolve()
@@ -106,9 +107,9 @@ def export(
     for needed in filter(None, (source, model.blueprint["model"].get("base"))):
         if Path(str(needed)).resolve().is_relative_to(place):
             check_apart(out, [str(needed)])
-    card = model_card(
-        model, place.stem if _is_file(out) else place.name, usage, *diffusers.about(model, form)
-    )
+    title = place.stem if _is_file(out) else place.name
+    remark = diffusers.SEEDS if form in ("diffusers", "lora") else ""
+    card = model_card(model, title, usage, *diffusers.about(model, form), remark)
 
     # A model folder keeps its settings, and so its weights as they are. The other forms have them applied.
     with task.scaled(model.settings) if isinstance(task, Scalable) and not keeps_settings else nullcontext():

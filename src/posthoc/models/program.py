@@ -1,9 +1,6 @@
 """A model as one program from noise to pictures, for `torch.export` and for ONNX."""
 
-import json
 import logging
-import subprocess
-import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
@@ -22,12 +19,11 @@ from posthoc.errors import PosthocError, first_line, require
 from posthoc.models.run import placed
 from posthoc.seeding import Noise, numpy_normal
 from posthoc.tasks.model import Model
+from posthoc.tasks.standalone import check_alone
 
 _MARK = "posthoc"
 _CHECKED_SEEDS = ([0], [1, 2, 3])
 """Two batches, neither of the size that is traced."""
-_MOST_GREY_LEVELS = 0.5
-"""The mean difference from our pictures that rounding can explain."""
 _LARGEST_ONNX_FILE = 1536 * 2**20
 """Bytes of weights, with room for the graph. ONNX cannot hold more than 2 GiB in one file."""
 _TRACES = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
@@ -224,14 +220,11 @@ def program_usage(runtime: Runtime, model: Model, out: Path) -> str:
 
 
 _CHECK = """
-import json, sys
-sys.modules["posthoc"] = None
-usage, folder, batches = json.load(sys.stdin)
-exec(usage)
-for number, batch in enumerate(batches):
-    inputs = dict(np.load(f"{folder}/{number}.npz"))
-    inputs["noise"] = np.stack([noise_of(seed) for seed in batch])
-    np.save(f"{folder}/{number}.npy", draw(**inputs))
+folder, batches = given
+pictures = np.concatenate([
+    draw(**{**np.load(f"{folder}/{number}.npz"), "noise": np.stack([noise_of(seed) for seed in batch])})
+    for number, batch in enumerate(batches)
+])
 """
 
 
@@ -244,20 +237,7 @@ def _check(model: Model, path: Path, usage: str) -> int:
             np.savez(Path(folder, f"{number}.npz"), **{key: value.numpy() for key, value in inputs.items()})
             del inputs["noise"]
             ours += [pictures for _, pictures in model.batches(seeds, inputs)]
-        # -P keeps the files beside the program from being imported.
-        command, request = [sys.executable, "-P", "-c", _CHECK], json.dumps([usage, folder, _CHECKED_SEEDS])
-        done = subprocess.run(command, input=request.encode(), cwd=path.parent, capture_output=True)
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise PosthocError(f"the exported program does not run, so nothing was written: {cause}")
-        theirs = np.concatenate([np.load(Path(folder, f"{number}.npy")) for number in range(len(ours))])
-    differences = np.abs(torch.cat(ours).numpy().astype(int) - theirs)
-    if differences.mean() > _MOST_GREY_LEVELS:
-        raise PosthocError(
-            f"the exported program's pictures differ from the model's by {differences.mean():.1f} of 255 "
-            "levels on average, so nothing was written. Use --to safetensors for this model."
-        )
-    return int(differences.max())
+        return check_alone(usage + _CHECK, [folder, _CHECKED_SEEDS], path.parent, torch.cat(ours))
 
 
 def write_program(runtime: Runtime, model: Model, path: Path, usage: str) -> int:

@@ -47,7 +47,9 @@ class PipelineDenoiser:
         self._aspect = aspect_of(drawer.arguments(self.settings))
         kind, scheduler = type(drawer.pipe).__name__, type(drawer.pipe.scheduler).__name__
         if scheduler in ("LCMScheduler", "TCDScheduler"):
-            raise PosthocError(f"this model was distilled to the few steps of its {scheduler}: none can be fitted.")
+            raise PosthocError(
+                f"this model was distilled to the few steps of its {scheduler}: none can be fitted."
+            )
         try:
             self.noise_levels = NoiseLevels(drawer.pipe.scheduler)
         except ValueError as error:
@@ -81,7 +83,9 @@ class PipelineDenoiser:
         # Guidance gives the half with the prompt more weight than the other.
         first, second, guided = (x[wanted].flatten().cpu().double() for x in (*outputs, seen.output))
         both, difference = np.linalg.lstsq(np.stack([first + second, first - second], 1), guided.numpy())[0]
-        return wiring.replace(compares=True, guidance="first half" if both * difference > 0 else "second half")
+        return wiring.replace(
+            compares=True, guidance="first half" if both * difference > 0 else "second half"
+        )
 
     def _guide_can_rest(self) -> bool:
         """Whether a step without guidance does cost one pass."""
@@ -91,14 +95,23 @@ class PipelineDenoiser:
         return seen.passes == 1
 
     def _run(
-        self, seeds: Sequence[int], prompts: Sequence[str] | None, level: float, guided: bool, begin: Callable[[Tensor], _OneStep]
+        self,
+        seeds: Sequence[int],
+        prompts: Sequence[str] | None,
+        level: float,
+        guided: bool,
+        begin: Callable[[Tensor], _OneStep],
     ) -> Tensor | None:
-        scheduler = FittedScheduler(self.drawer.pipe, self.wiring.model_dump(), [level], [guided], begin, self._aspect)
+        scheduler = FittedScheduler(
+            self.drawer.pipe, self.wiring.model_dump(), [level], [guided], begin, self._aspect
+        )
         with scheduler.installed(), suppress(Stop):
             return self.drawer.call(seeds, prompts, self.settings.replace(steps=1))
         return None
 
-    def _batches(self, x: Tensor, prompts: Sequence[str] | None) -> Iterator[tuple[Tensor, Sequence[str] | None]]:
+    def _batches(
+        self, x: Tensor, prompts: Sequence[str] | None
+    ) -> Iterator[tuple[Tensor, Sequence[str] | None]]:
         for start in range(0, len(x), self.batch):
             yield x[start : start + self.batch], prompts and prompts[start : start + self.batch]
 
@@ -143,7 +156,9 @@ class PipelineDenoiser:
         if levels.kind == "flow" or steps <= _FEW_STEPS:
             timesteps = self.drawer.watch(self.settings.replace(steps=steps), _A_PROMPT).timesteps
             return [*sorted({levels.level(timestep) for timestep in timesteps}, reverse=True), 0.0]
-        return SolverConfig(steps=steps, sigma_min=max(levels.lowest, 0.01), sigma_max=levels.highest).sigmas()
+        return SolverConfig(
+            steps=steps, sigma_min=max(levels.lowest, 0.01), sigma_max=levels.highest
+        ).sigmas()
 
     def teach(self, seeds: Sequence[int], prompts: Sequence[str] | None, levels: Sequence[float]) -> Teacher:
         """The paths of DPM-Solver++ through `levels`, with the pipeline's guidance at each."""

@@ -1,4 +1,4 @@
-"""A fine-tuned model as diffusers and peft store it."""
+"""A pipeline or a fine-tune of one, as diffusers and peft store it."""
 
 import json
 import shutil
@@ -9,18 +9,28 @@ import torch
 from torch import Tensor
 
 from posthoc.errors import PosthocError
+from posthoc.families.pipelines import exporting
+from posthoc.families.pipelines.files import INDEX, TEXT_FILES, PipelineFiles, library
 from posthoc.families.pipelines.finetune import Finetune
 from posthoc.families.pipelines.kinds.flows import StableDiffusion3
 from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion
 from posthoc.families.pipelines.lora_files import kohya_factors
 from posthoc.families.pipelines.peft_lora import portable_factors
-from posthoc.families.pipelines.files import INDEX, TEXT_FILES, library
-from posthoc.storage.atomic import write_json
+from posthoc.families.pipelines.task import PipelineTask
+from posthoc.storage.atomic import write_json, write_text
+from posthoc.storage.text import read_text
 from posthoc.tasks.model import Model
 from posthoc.weights.adapters import ADAPTER_CONFIG
 from posthoc.weights.tensors import write_tensors
 
-RECORD, RECORD_FORMAT, RECORD_VERSION = "posthoc.json", "posthoc-export", 1
+RECORD, RECORD_FORMAT, RECORD_VERSION = "posthoc.json", "posthoc-export", 2
+_FIRST_SETTINGS = {"scheduler", "steps", "guidance", "negative_prompt", "prompts"}
+"""A record with no others, in float32, is written as version 1."""
+SEEDS = (
+    "Seed s of `posthoc sample` and of a sweep's report is `torch.Generator().manual_seed(s)`, on the CPU "
+    "whatever device draws. For a batch, give a list with one generator a picture. Several prompts take "
+    "turns: seed s has prompt s modulo their number."
+)
 DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 
 
@@ -35,9 +45,11 @@ def record(model: Model) -> dict[str, Any]:
     """What other tools' files have no place for. A LoRA's scale is left out: it is in the weights."""
     settings = model.settings.model_dump(mode="json", exclude={"lora_scale"})
     size = [model.task.spec.height, model.task.spec.width]
+    precision = model.precision if isinstance(model.task, PipelineTask) else "fp32"
     return {
         "format": RECORD_FORMAT,
-        "version": RECORD_VERSION,
+        "version": 1 if settings.keys() <= _FIRST_SETTINGS and precision == "fp32" else RECORD_VERSION,
+        "precision": precision,
         "sample": settings,
         "size": size,
         "origin": model.origin,
@@ -45,15 +57,31 @@ def record(model: Model) -> dict[str, Any]:
 
 
 def _finetune(model: Model) -> Finetune:
+    if isinstance(model.task, PipelineTask):
+        raise PosthocError("this model has no LoRA of its own: it is a whole pipeline. Use --to diffusers.")
     if not isinstance(model.task, Finetune):
         raise PosthocError(
-            "diffusers loads only the models that `posthoc train finetune` made from one of its pipelines. "
-            "Use --to safetensors for this one."
+            "diffusers loads only its own pipelines and their fine-tunes. "
+            "Use --to torch, --to onnx or --to safetensors for this model."
         )
     return model.task
 
 
+def usual_dtype(model: Model) -> torch.dtype:
+    """A pipeline is written as it was stored."""
+    return model.task.opened.dtype if isinstance(model.task, PipelineTask) else torch.float32
+
+
 def write_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    if not isinstance(model.task, PipelineTask):
+        _write_finetune(model, folder, dtype)
+        return
+    write_json(folder / RECORD, record(model))
+    exporting.write_parts(model.task.drawer, cast(Any, model.settings), model.precision, folder, dtype)
+    exporting.check_export(model.task.drawer, model, folder, dtype)
+
+
+def _write_finetune(model: Model, folder: Path, dtype: torch.dtype) -> None:
     """The base with our network in it, any LoRA merged. The other parts are copied as they are."""
     task = _finetune(model)
     write_json(folder / RECORD, record(model))
@@ -62,28 +90,25 @@ def write_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
     # The other pipelines take only a square here, or derive their position embeddings from it.
     if isinstance(task.family, Pixels | StableDiffusion):
         config["sample_size"] = height if height == width else [height, width]
-    write_json(folder / network / "config.json", _portable(config))
+    write_json(folder / network / "config.json", exporting.portable(config))
     write_weights(folder / network / "diffusion_pytorch_model.safetensors", task.plain_state(), dtype)
-    write_json(folder / "scheduler/scheduler_config.json", pipeline.scheduler_config())
     version = {"_diffusers_version": library("diffusers").__version__}
-    write_json(folder / INDEX, _portable(pipeline.index) | version)
+    write_json(folder / INDEX, exporting.portable(pipeline.index) | version)
+    exporting.write_scheduler(folder, task.scheduler(task.completed(model.settings)))
     others = sorted(pipeline.parts.keys() - {network, "scheduler"})
     for part in others:
-        _copy_part(pipeline.fetch(*others) / part, folder / part)
+        _copy_part(pipeline, part, folder / part)
 
 
-def _portable(config: dict[str, Any]) -> dict[str, Any]:
-    """Without this machine's paths, and without the code module that early pipelines name."""
-    return {key: value for key, value in config.items() if key not in ("_name_or_path", "_module")}
-
-
-def _copy_part(source: Path, target: Path) -> None:
-    files = {file for pattern in (*TEXT_FILES, *WEIGHT_FILES) for file in source.glob(pattern)}
-    if any(file.suffix == ".safetensors" for file in files):
-        files = {file for file in files if ".bin" not in file.suffixes}
+def _copy_part(pipeline: PipelineFiles, part: str, target: Path) -> None:
+    """A variant's weights get the plain name, which diffusers opens unasked."""
+    tag, source = f".{pipeline.variant(part)}", pipeline.folder / part
     target.mkdir()
-    for file in files:
-        shutil.copyfile(file, target / file.name)
+    for file in [*pipeline.weight_files(part), *(file for kind in TEXT_FILES for file in source.glob(kind))]:
+        if ".index" not in file.name:
+            shutil.copyfile(file, target / file.name.replace(tag, ""))
+        elif tag in file.name or not pipeline.variant(part):
+            write_text(target / file.name.replace(tag, ""), read_text(file).replace(tag, ""))
 
 
 def lora_file(model: Model) -> dict[str, Tensor]:
@@ -106,26 +131,37 @@ def write_lora_folder(model: Model, folder: Path, dtype: torch.dtype) -> None:
     rank = len(factors[f"{layers[0]}.lora_A.weight"])
     # Only the keys that every version of peft knows.
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": layers}
-    write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": hub_name(task)})
+    write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": task.pipeline.hub_name})
     write_weights(folder / PEFT_LORA, {f"base_model.model.{k}": v for k, v in factors.items()}, dtype)
     if task.text:
         write_weights(folder / DIFFUSERS_LORA, lora_file(model), dtype)
 
 
-def hub_name(task: Finetune) -> str | None:
-    return task.model.base.removeprefix("hf://").partition("@")[0] if task.pipeline.on_hub else None
-
-
 def base_name(task: Finetune) -> str:
-    return hub_name(task) or Path(task.model.base).name
+    return task.pipeline.hub_name or Path(task.model.base).name
 
 
 def about(model: Model, form: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """For a fine-tune's card: the Hub's metadata, and rows for the table of settings."""
-    if not isinstance(task := model.task, Finetune):
+    task = model.task
+    if isinstance(task, PipelineTask):
+        files = task.opened.files
+        header: dict[str, Any] = {
+            "base_model": files.hub_name,
+            "license": files.licence,
+            "library_name": "diffusers",
+        }
+        rows: dict[str, Any] = {
+            "Base": files.hub_name or Path(task.model.base).name,
+            "Base's revision": files.revision,
+        }
+        return {key: value for key, value in header.items() if value}, rows | {
+            "Network calls a picture": model.calls
+        }
+    if not isinstance(task, Finetune):
         return {}, {}
     header = {
-        "base_model": hub_name(task),
+        "base_model": task.pipeline.hub_name,
         "license": task.pipeline.licence,
         "library_name": None if form == "safetensors" else "diffusers",
         "pipeline_tag": "text-to-image" if task.text else "unconditional-image-generation",
@@ -141,6 +177,8 @@ def about(model: Model, form: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def pipeline_usage(model: Model, out: Path) -> str:
+    if isinstance(model.task, PipelineTask):
+        return exporting.usage(model.task.drawer, model, out.name, usual_dtype(model))
     return _usage(model, out.name, [], [])
 
 

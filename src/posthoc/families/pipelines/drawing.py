@@ -44,7 +44,7 @@ class Drawer:
         self.main: Any = next(iter(self.networks.values()))
         self.parameters = inspect.signature(type(pipe).__call__).parameters
         self._encoded: dict[str, Any] = {}
-        self._offloads = False
+        self.offloads = False
         pipe.set_progress_bar_config(disable=True)
 
     @property
@@ -57,13 +57,13 @@ class Drawer:
     def to(self, device: torch.device | str) -> None:
         """Where the parts do not fit the device together, each goes there when it is called."""
         self.device = torch.device(device)
-        if self._offloads:
+        if self.offloads:
             self.pipe.remove_all_hooks()
         size = sum(tensor.nbytes for module in self._modules() for tensor in module.parameters())
         on_cuda = self.device.type == "cuda"
-        self._offloads = on_cuda and size > _SHARE_OF_DEVICE * torch.cuda.mem_get_info(self.device)[1]
+        self.offloads = on_cuda and size > _SHARE_OF_DEVICE * torch.cuda.mem_get_info(self.device)[1]
         with quiet(library("diffusers")):
-            if self._offloads:
+            if self.offloads:
                 self.pipe.enable_model_cpu_offload(device=self.device)
             else:
                 self.pipe.to(self.device)
@@ -119,7 +119,9 @@ class Drawer:
     def size(self, settings: DrawSettings) -> tuple[int, int]:
         """The height and width that are drawn."""
         side = getattr(self.pipe, "default_sample_size", None) or self.main.config.get("sample_size") or 64
-        factor = getattr(self.pipe, "vae_scale_factor", None) or getattr(self.pipe, "vae_scale_factor_spatial", 1)
+        factor = getattr(self.pipe, "vae_scale_factor", None) or getattr(
+            self.pipe, "vae_scale_factor_spatial", 1
+        )
         height, width = (side, side) if isinstance(side, int) else side[-2:]
         return (
             settings.height or self.default("height") or height * factor,
@@ -155,7 +157,9 @@ class Drawer:
         if frames := self.frames(settings) or settings.frames:
             arguments["num_frames"] = frames
         if unknown := arguments.keys() - self.parameters.keys():
-            raise PosthocError(f"a {kind} takes no {min(unknown)}.{suggestion(min(unknown), self.parameters)}")
+            raise PosthocError(
+                f"a {kind} takes no {min(unknown)}.{suggestion(min(unknown), self.parameters)}"
+            )
         return arguments
 
     def stock(self, settings: DrawSettings) -> Stock:
@@ -213,7 +217,7 @@ class Drawer:
         noise: Tensor | None = None,
         edit: Edit | None = None,
     ) -> Tensor:
-        """uint8 (N, C, H, W) or (N, C, T, H, W). Seed s is the pipeline's `torch.Generator().manual_seed(s)`."""
+        """uint8 (N, C, H, W) or (N, C, T, H, W). Seed s is `torch.Generator().manual_seed(s)`."""
         if settings.fitted and (edit or noise is not None):
             settings = settings.replace(fitted=None, steps=None)  # It takes no part of the way.
         with ExitStack() as stack:

@@ -38,7 +38,9 @@ def weight_patterns(variant: str | None) -> list[str]:
     tag = f".{variant}" if variant else ""
     stems = ("diffusion_pytorch_model", "model", "pytorch_model")
     endings = (f"{tag}.", f"{tag}-0*[0-9].")
-    return [stem + ending + suffix for stem in stems for ending in endings for suffix in ("safetensors", "bin")]
+    return [
+        stem + ending + suffix for stem in stems for ending in endings for suffix in ("safetensors", "bin")
+    ]
 
 
 class PipelineFiles:
@@ -110,7 +112,9 @@ class PipelineFiles:
         return self.folder / self._place(part)
 
     def config(self, part: str) -> dict[str, Any]:
-        return _read_object(self.place(part) / ("scheduler_config.json" if part == "scheduler" else "config.json"))
+        return _read_object(
+            self.place(part) / ("scheduler_config.json" if part == "scheduler" else "config.json")
+        )
 
     def _present(self, part: str, variant: str | None) -> list[Path]:
         return [file for pattern in weight_patterns(variant) for file in self.place(part).glob(pattern)]
@@ -139,7 +143,9 @@ class PipelineFiles:
         options: dict[str, Any] = {"dtype": dtype, "variant": self.variant(part)}
         # A part may be loaded in the middle of a run, whose random numbers must not show that.
         with torch.random.fork_rng(devices=[]):
-            return load_network(module, self.parts[part], self.place(part), f"the {part} of {self.name}", **options)
+            return load_network(
+                module, self.parts[part], self.place(part), f"the {part} of {self.name}", **options
+            )
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -12,10 +12,10 @@ from posthoc.data.sources import Data
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.ddpm import pipeline_noise, scheduler_sample
+from posthoc.families.pipelines.files import library
 from posthoc.families.pipelines.kinds.base import Text
 from posthoc.families.pipelines.lora_files import applied, read_lora
 from posthoc.families.pipelines.peft_lora import LoraConfig, add_lora, factor_state, merged_state, scaled_lora
-from posthoc.families.pipelines.files import library
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.families.pipelines.text_to_image import TextToImage
 from posthoc.methods.guidance import guide_by_conditions

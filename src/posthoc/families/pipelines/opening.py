@@ -1,5 +1,6 @@
 """Any diffusers pipeline, opened by diffusers' own loaders in its stored precision, with nothing executed."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -85,7 +86,9 @@ def _checked_class(files: PipelineFiles) -> Any:
     check_folder(files.folder)
     for part in files.parts:
         if (code := files.folder / part / f"{files.index[part][0]}.py").exists():
-            raise PosthocError(f"diffusers would run {code}. posthoc runs no code of a stored model: remove it.")
+            raise PosthocError(
+                f"diffusers would run {code}. posthoc runs no code of a stored model: remove it."
+            )
     kind = getattr(diffusers, files.kind, None)
     if not (isinstance(kind, type) and issubclass(kind, diffusers.DiffusionPipeline)):
         raise PosthocError(
@@ -101,7 +104,9 @@ def _stored_dtype(weights: Sequence[Path]) -> torch.dtype:
     sizes: Counter[str] = Counter()
     for file in weights:
         for name, entry in open_weight_file(file).entries.items():
-            if not name.startswith(("first_stage_model.", "cond_stage_model.", "conditioner.", "text_encoders.")):
+            if not name.startswith(
+                ("first_stage_model.", "cond_stage_model.", "conditioner.", "text_encoders.")
+            ):
                 sizes[entry.dtype] += entry.nbytes
     stored = max(sizes, key=sizes.__getitem__, default="float32")
     return getattr(torch, stored) if stored in ("float32", "float16") else torch.bfloat16
@@ -110,7 +115,12 @@ def _stored_dtype(weights: Sequence[Path]) -> torch.dtype:
 @contextmanager
 def _loading(name: object) -> Iterator[None]:
     try:
-        with quiet(library("diffusers")), quiet(library("transformers")), torch.random.fork_rng(devices=[]):
+        with (
+            quiet(library("diffusers")),
+            quiet(library("transformers")),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+            torch.random.fork_rng(devices=[]),
+        ):
             yield
     except PosthocError:
         raise
@@ -129,7 +139,9 @@ def _from_folder(files: PipelineFiles, dtype: torch.dtype, given: dict[str, Any]
             # Loaded alone, a part is refused if any tensor is missing. The pipeline's loader would only warn.
             parts[part] = files.network(part, dtype)
         elif source == "transformers" and part_kind.startswith("Auto"):
-            parts[part] = load_part(library(source), part_kind, files.place(part), f"the {part} of {files.name}")
+            parts[part] = load_part(
+                library(source), part_kind, files.place(part), f"the {part} of {files.name}"
+            )
     variant = next(filter(None, (files.variant(part) for part in weighted if part not in parts)), None)
 
     # diffusers is given the index as it was checked, in which an export names no code.
@@ -158,7 +170,9 @@ def _open_single(path: Path) -> Opened:
             # The file has the denoiser alone, as is usual for Flux and Wan.
             part = _denoiser_of(files)
             network = getattr(library("diffusers"), files.parts[part])
-            pipe = _from_folder(files, dtype, {part: network.from_single_file(str(path), subfolder=part, **options)})
+            pipe = _from_folder(
+                files, dtype, {part: network.from_single_file(str(path), subfolder=part, **options)}
+            )
     for part, module in pipe.components.items():
         if isinstance(module, torch.nn.Module) and any(tensor.is_meta for tensor in module.parameters()):
             raise PosthocError(f"{path} lacks tensors of the {part} that {files.name} describes.")

@@ -47,5 +47,7 @@ def in_usual_precision(model: Model, source: Source) -> Model:
 
 
 PIPELINE = Format(
-    "a diffusers pipeline", lambda source: (source.path / INDEX).is_file() or is_single_file(source.path), _open
+    "a diffusers pipeline",
+    lambda source: (source.path / INDEX).is_file() or is_single_file(source.path),
+    _open,
 )

@@ -1,6 +1,6 @@
 """A fitted sampler in the place of a pipeline's scheduler.
 
-Exports carry this file after methods/fitting/steps.py, so it imports nothing else of posthoc.
+Exports carry this file after methods/fitting/steps.py, so of posthoc it imports only what they carry.
 """
 
 import functools
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posthoc.devices import quickest_precision
 from posthoc.methods.fitting.steps import Path
 
 _LAST_FLOW_TIME = 0.999
@@ -34,7 +35,11 @@ class NoiseLevels:
         elif name.startswith("EDM"):
             self.kind, self.lowest, self.highest = "edm", config.sigma_min, config.sigma_max
             self._sigma_data = config.sigma_data
-        elif hasattr(scheduler, "alphas_cumprod") and self.prediction in ("epsilon", "v_prediction", "sample"):
+        elif hasattr(scheduler, "alphas_cumprod") and self.prediction in (
+            "epsilon",
+            "v_prediction",
+            "sample",
+        ):
             signal = scheduler.alphas_cumprod.double().clamp(min=2.0**-24).cpu().numpy()
             self._logs = np.log((1 - signal) / signal) / 2
             self.kind, self.lowest, self.highest = "betas", math.exp(self._logs[0]), math.exp(self._logs[-1])
@@ -159,7 +164,9 @@ class FittedScheduler:
             stack.enter_context(replaced(self._pipe, "scheduler", self))
             stack.enter_context(at_start(self._pipe, networks[0], self._start))
             for network in networks:
-                stack.enter_context(network.register_forward_pre_hook(self._halve, prepend=True, with_kwargs=True))
+                stack.enter_context(
+                    network.register_forward_pre_hook(self._halve, prepend=True, with_kwargs=True)
+                )
                 stack.enter_context(network.register_forward_hook(self._note))
             yield
 
@@ -223,7 +230,9 @@ class FittedScheduler:
             self._outputs += first.split(self._batch)
         return None
 
-    def step(self, model_output: Tensor, timestep: Any, sample: Tensor, return_dict: bool = True, **others: Any) -> Any:
+    def step(
+        self, model_output: Tensor, timestep: Any, sample: Tensor, return_dict: bool = True, **others: Any
+    ) -> Any:
         of_latents, of_output = self._noise_levels.shares(self._levels[self.step_index])
         # A learned variance follows the channels that matter here.
         wanted = tuple(map(slice, sample.shape))
@@ -258,9 +267,16 @@ def fitted_call(own: Callable[..., Any], stored: Mapping[str, Any]) -> Callable[
         options |= {key: value for key, value in stored["arguments"].items() if key not in given}
         steps = stored["arguments"]["num_inference_steps"]
         if given.get("num_inference_steps", steps) != steps:
-            raise ValueError(f"this pipeline's sampler is fitted to {steps} steps. Leave out num_inference_steps.")
+            raise ValueError(
+                f"this pipeline's sampler is fitted to {steps} steps. Leave out num_inference_steps."
+            )
         scheduler = fitted_scheduler(pipe, stored["fitted"], stored["wiring"], {**given, **options})
-        with scheduler.installed():
+        network = getattr(pipe, stored["wiring"]["networks"][0])
+        is_quicker = network.dtype == torch.float32 and quickest_precision(pipe.device) == "bf16"
+        with ExitStack() as stack:
+            if stored["in_16_bits"] and is_quicker:
+                stack.enter_context(torch.autocast(pipe.device.type, torch.bfloat16))
+            stack.enter_context(scheduler.installed())
             return own(pipe, *arguments, **options)
 
     return call

@@ -9,7 +9,11 @@ from posthoc.families.pipelines.files import library
 from posthoc.families.pipelines.scheduler import NoiseLevels
 from posthoc.weights.pretrained import quiet
 
-_DPM, _UNIPC, _FLOW_EULER = "DPMSolverMultistepScheduler", "UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"
+_DPM, _UNIPC, _FLOW_EULER = (
+    "DPMSolverMultistepScheduler",
+    "UniPCMultistepScheduler",
+    "FlowMatchEulerDiscreteScheduler",
+)
 _NO_OTHER_LEVELS = {"use_karras_sigmas": False, "use_exponential_sigmas": False, "use_beta_sigmas": False}
 WITH_LEVELS = {"betas": ("dpm++", "dpmpp_2m"), "flow": ("euler", "euler")}
 """The scheduler that takes a list of levels, by its name here and in ComfyUI."""

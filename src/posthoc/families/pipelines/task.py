@@ -37,7 +37,9 @@ class PipelineTask(Task, DrawsOwnNoise, SizedBySettings):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         if setup.facts is None:
-            raise PosthocError("the task 'pipeline' only draws. To train a pipeline, use the recipe finetune.")
+            raise PosthocError(
+                "the task 'pipeline' only draws. To train a pipeline, use the recipe finetune."
+            )
         self.model = setup.model
         self.opened = open_pipeline(self.model.base, setup.facts.get("revision"))
         self.drawer = Drawer(self.opened.pipe)
@@ -105,5 +107,9 @@ class PipelineTask(Task, DrawsOwnNoise, SizedBySettings):
         edit = edit_of(condition, self._encode, self.device)
         return pasted(self.drawer.draw(seeds, prompts, settings, condition.get("start"), edit), condition)
 
-    def segments(self, seeds: Sequence[int], condition: Batch, settings: Any, frames: int) -> Iterator[Tensor]:
-        yield self.sample(seeds, condition, settings if frames == self.spec.frames else settings.replace(frames=frames))
+    def segments(
+        self, seeds: Sequence[int], condition: Batch, settings: Any, frames: int
+    ) -> Iterator[Tensor]:
+        yield self.sample(
+            seeds, condition, settings if frames == self.spec.frames else settings.replace(frames=frames)
+        )

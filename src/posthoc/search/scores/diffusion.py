@@ -16,8 +16,8 @@ from posthoc.data.sources import open_data
 from posthoc.ema.finding.facts import Checkpoint
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError, warn
-from posthoc.families.pipelines.finetune import Finetune
 from posthoc.families.pipelines.files import library
+from posthoc.families.pipelines.finetune import Finetune
 from posthoc.metrics.reference import shuffled
 from posthoc.models.open import open_base
 from posthoc.models.run import placed

@@ -1,0 +1,116 @@
+"""Opening any pipeline, and drawing with its own code."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from hub import files_of
+from pipelines import PIPELINES, SMALL, pixel_pipeline, saved, text_pipeline
+
+import posthoc
+from posthoc.errors import PosthocError
+from posthoc.families.pipelines.denoiser import PipelineDenoiser
+from posthoc.families.pipelines.drawing import Drawer
+from posthoc.families.pipelines.opening import open_pipeline
+from posthoc.families.pipelines.settings import DrawSettings
+from posthoc.methods.fitting.fit import fit
+from posthoc.methods.fitting.levels import first_guess
+
+WIRING = {
+    "pixel": (1, "fixed"),
+    "text": (2, "second half"),
+    "sdxl": (2, "second half"),
+    "flux": (1, "fixed"),
+    "wan": (2, "second call"),
+    "pixart": (2, "second half"),
+}
+
+
+@pytest.mark.parametrize("kind", WIRING)
+def test_a_seed_gives_the_pipelines_own_picture_in_any_batch(runs, kind):
+    model = posthoc.load(saved(runs, kind)[0]).with_settings(scheduler="own", steps=2, **SMALL.get(kind, {}))
+    text = {} if kind == "pixel" else {"prompt": "a cat"}
+    arguments = model.task.drawer.arguments(model.settings) | text
+    theirs = PIPELINES[kind]()(**arguments, generator=torch.Generator().manual_seed(7), output_type="np")[0]
+    ours = model.sample([3, 7], **text)[1].movedim(0, -1)
+    assert np.abs(theirs[0] * 255 - ours.numpy()).max() < 0.6
+
+
+@pytest.mark.parametrize("kind", WIRING)
+def test_the_pipeline_takes_the_steps_that_were_fitted_at_their_cost(kind):
+    drawer, settings = Drawer(PIPELINES[kind]()), DrawSettings(**SMALL.get(kind, {}))
+    denoiser, prompts = PipelineDenoiser(drawer, settings, batch=3), ["a cat", "a dog"] * 2
+    assert (denoiser.wiring.passes, denoiser.wiring.guidance) == WIRING[kind]
+    assert denoiser.wiring.tokens_in_rows == (kind == "flux")
+
+    # Few steps of the teacher are DDIM's or Euler's, so diffusers can tell whether the levels are understood.
+    name = "ddim" if denoiser.noise_levels.kind == "betas" else "euler"
+    stock = settings.replace(scheduler=name, steps=5)
+    levels = [*map(denoiser.noise_levels.level, drawer.watch(stock).timesteps), 0.0]
+    teacher = denoiser.teach(range(4), prompts, levels)
+    if kind not in ("pixel", "text", "sdxl"):
+        theirs = drawer.draw(range(4), prompts, stock).float()
+        assert (denoiser.decode(teacher.final, prompts) - theirs).abs().mean() < 0.3
+
+    plan = first_guess(teacher, (denoiser.wiring.passes > 1, False))
+    made = fit(lambda x, level, guided: denoiser.predict(x, level, guided, prompts), teacher, plan)
+    fitted, batches = settings.replace(fitted=made.fitted, wiring=denoiser.wiring), []
+    with drawer.main.register_forward_hook(lambda _, inputs, output: batches.append(len(output[0]))):
+        drawn = drawer.draw(range(4), prompts, fitted)
+    assert (drawn.float() - denoiser.decode(made.final, prompts)).abs().max() <= 1
+    assert drawer.calls(fitted) == made.fitted.calls and (
+        kind == "pixel" or sum(batches) == 4 * made.fitted.calls
+    )
+
+
+def test_a_step_without_guidance_has_the_prompt_and_prompts_are_encoded_once():
+    drawer, encoded = Drawer(PIPELINES["sdxl"]()), []
+    guided, plain = (PipelineDenoiser(drawer, DrawSettings(guidance=weight), 2) for weight in (5, 1))
+    x, prompts = 2 * guided.noise([0, 1]), ["a cat", "a dog"]
+    expected = plain.predict(x, 2.0, False, prompts)[0]
+    torch.testing.assert_close(guided.predict(x, 2.0, False, prompts)[0], expected, atol=1e-4, rtol=0)
+    with drawer.pipe.text_encoder.register_forward_hook(lambda *_: encoded.append(1)):
+        main, weaker = guided.predict(x, 2.0, True, prompts)
+    assert not encoded and (main - expected).abs().max() > 1e-3
+    torch.testing.assert_close(4 * (weaker - main), main - expected, atol=1e-4, rtol=0)
+
+
+def test_only_an_fp16_variant_is_fetched_and_opened_as_it_is_stored(hub, tmp_path):
+    text_pipeline().to(torch.float16).save_pretrained(tmp_path, variant="fp16")
+    hub.publish(files_of(tmp_path) | {"unet/diffusion_pytorch_model.non_ema.safetensors": b"no"})
+    assert open_pipeline("me/model").pipe.unet.dtype == torch.float16
+    assert not [name for name in hub.sent if "non_ema" in name]
+    ours = posthoc.load("me/model", device="cpu").sample([0], prompt="a cat", steps=2)
+    whole = Drawer(text_pipeline()).draw([0], ["a cat"], DrawSettings(steps=2))
+    assert (ours.float() - whole).abs().mean() < 1
+
+
+def test_schnell_takes_its_own_steps():
+    steps = [Drawer(PIPELINES[kind]()).completed(DrawSettings()).steps for kind in ("schnell", "flux")]
+    assert steps == [4, 25]
+
+
+def test_zero_terminal_snr_with_epsilon_is_named():
+    with pytest.raises(PosthocError, match="zero terminal SNR"):
+        Drawer(pixel_pipeline(rescale_betas_zero_snr=True)).draw([0], None, DrawSettings())
+
+
+@pytest.mark.parametrize(
+    ("changes", "code", "message"),
+    [
+        ({"_class_name": ["mine", "Mine"]}, "mine.py", "runs no code"),
+        ({"unet": ["mine", "Mine"]}, "unet/mine.py", "runs no code"),
+        ({}, "scheduler/diffusers.py", "runs no code"),
+        ({"_class_name": "NextYearsPipeline"}, "pipeline.py", "Upgrade diffusers"),
+    ],
+)
+def test_a_folders_code_is_never_run(runs, tmp_path, changes, code, message):
+    folder = shutil.copytree(saved(runs, "pixel")[0], tmp_path / "pipeline")
+    index = folder / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | changes))
+    (folder / code).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(PosthocError, match=message):
+        open_pipeline(str(folder))
+    assert not (tmp_path / "ran").exists()
