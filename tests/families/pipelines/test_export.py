@@ -91,7 +91,7 @@ def test_a_plain_file_fits_the_bare_network(cli, runs, tmp_path):
 
 def test_an_export_that_cannot_be_made_writes_nothing_and_replaces_nothing(cli, runs, tmp_path):
     run, out = finetuned(runs, "pixel"), tmp_path / "out"
-    cli("export", runs.trained(*DIGITS), "--to", "diffusers", "--out", out).refused("Use --to safetensors")
+    cli("export", runs.trained(*DIGITS), "--to", "diffusers", "--out", out).refused("--to safetensors")
     cli("export", saved(runs, "pixel")[0], "--to", "lora", "--out", out).refused("has no LoRA")
     cli("export", run, "--to", "diffusers", "--out", tmp_path / "a.safetensors").refused("is a folder")
     (tmp_path / "notes.txt").write_text("mine")
@@ -107,7 +107,7 @@ def test_a_loras_scale_is_exported_once(cli, runs, tmp_path, form):
     usual, base, strong = (model.sample([0], lora_scale=scale).int() for scale in (1, 0, 3))
     assert (load(tmp_path).sample([0]) - strong).abs().max() <= 1 < (usual - strong).abs().max()
     assert torch.equal(usual, model.sample([0]).int())
-    untrained = load(saved(runs, "pixel")[0]).sample([0], **model.settings.model_dump())
+    untrained = load(saved(runs, "pixel")[0]).sample([0], **model.settings.model_dump(exclude={"lora_scale"}))
     assert (untrained - base).abs().max() <= 1
 
 
@@ -118,10 +118,11 @@ def test_a_pipelines_other_parts_are_kept_without_their_spare_copies(cli, runs, 
     (base / "model_index.json").write_text(json.dumps(index))
     (base / "safety_checker").mkdir()
     for name in ("config.json", "model.safetensors", "model.fp16.safetensors", "pytorch_model.bin"):
-        (base / "safety_checker" / name).write_text(name)
-    cli("export", base, "--to", "diffusers", "--out", tmp_path / "out").ok()
+        (base / "safety_checker" / name).write_text(json.dumps(name))
+    run = finetuned(runs, "text", f"model.base={base}", "train.samples=4")
+    cli("export", run, "--to", "diffusers", "--out", tmp_path / "out").ok()
     kept = {file.name: file.read_text() for file in (tmp_path / "out/safety_checker").iterdir()}
-    assert kept == {name: name for name in ("config.json", "model.safetensors")}
+    assert kept == {name: json.dumps(name) for name in ("config.json", "model.safetensors")}
     assert (
         json.loads((tmp_path / "out/model_index.json").read_text())["safety_checker"]
         == index["safety_checker"]

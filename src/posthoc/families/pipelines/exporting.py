@@ -39,9 +39,14 @@ def portable(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key.lstrip("_") not in ("name_or_path", "module")}
 
 
+def _write_config(path: Path, config: dict[str, Any]) -> None:
+    """As diffusers writes it, with -Infinity where a scheduler has no limit."""
+    write_text(path, json.dumps(portable(config), indent=2) + "\n")
+
+
 def write_scheduler(folder: Path, chosen: Any) -> None:
     """Make `chosen` the scheduler of the pipeline in `folder`."""
-    write_json(folder / "scheduler/scheduler_config.json", portable(json.loads(chosen.to_json_string())))
+    _write_config(folder / "scheduler/scheduler_config.json", json.loads(chosen.to_json_string()))
     index = portable(read_json(folder / INDEX)) | {"scheduler": ["diffusers", type(chosen).__name__]}
     if index["_class_name"] == "DDIMPipeline":  # It would put DDIM back.
         index["_class_name"] = "DDPMPipeline"
@@ -61,7 +66,7 @@ def write_parts(
                 part.save_pretrained(folder / name)
         pipe.save_config(folder)
     for config in [*folder.glob("*/*config.json"), folder / INDEX]:
-        write_json(config, portable(read_json(config)))
+        _write_config(config, read_json(config))
     if "height" not in drawer.parameters:
         config = folder / next(iter(drawer.networks)) / "config.json"
         height, width = drawer.size(settings)
