@@ -35,7 +35,8 @@ def test_the_loss_follows_the_pipelines_schedule_and_prediction(tmp_path, predic
 
 def test_the_text_loss_is_that_of_the_pipelines_own_parts(runs):
     pipeline, data = text_pipeline(), open_run(finetuned(runs, "text")).data()
-    task, noise = load(saved(runs, "text")[0]).task, Noise.of(range(4))
+    task, noise = load(finetuned(runs, "text")).task, Noise.of(range(4))
+    task.main.disable_adapters()
     raw, cached = data.reference.load(range(4)), task.prepare(data).reference.load(range(4))
     posterior = pipeline.vae.encode(raw["image"] / 127.5 - 1).latent_dist
     clean = (posterior.mean + posterior.std * noise.normal("posterior", 4, 4, 4)) * 0.3
