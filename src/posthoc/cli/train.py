@@ -1,6 +1,7 @@
 """`posthoc train`."""
 
 from pathlib import Path
+from time import monotonic
 
 import click
 
@@ -20,22 +21,38 @@ class _WithRecipes(click.Command):
 @click.option(
     "--out", type=click.Path(path_type=Path), help="The run's folder. The same --out again resumes."
 )
-@click.option("--check", is_flag=True, help="Check the config, data and model, print the config, and stop.")
-def command(recipe: str, overrides: tuple[str, ...], out: Path | None, check: bool) -> None:
+@click.option("--minutes", type=float, help="Fit the network, the training and the sweep to this time.")
+@click.option("--check", is_flag=True, help="Check everything, say what would be trained, and stop.")
+@click.option("--print-config", is_flag=True, help="As --check, but print the whole config as YAML.")
+def command(
+    recipe: str,
+    overrides: tuple[str, ...],
+    out: Path | None,
+    minutes: float | None,
+    check: bool,
+    print_config: bool,
+) -> None:
     """Train a model, then sweep it.
 
-    Overrides change the config, as in `posthoc train diffusion data.path=my-images train.samples=2M`.
+    Overrides change the config, as in `posthoc train diffusion data.path=my-images train.seed=1`.
     Durations count samples. Ctrl-C and SIGTERM save before they stop.
     """
-    from posthoc.cli.sweep import print_sweep
-    from posthoc.launch import Launch, train
+    # The imports are part of the time that --minutes gives.
+    began = monotonic()
+    from posthoc.launch import Launch
+    from posthoc.launch.sizing import Allowance
 
-    if check:
-        launch = Launch.read(recipe, overrides)
-        description = launch.check()
-        say(f"{launch.config.to_yaml()}# Ready: {description}.")
+    launch = Launch.read(recipe, overrides, None if minutes is None else Allowance(minutes, began))
+    if print_config:
+        comments = "\n".join(f"# {line}" for line in launch.check())
+        say(f"{launch.config.to_yaml()}{comments}")
         return
-    run = train(recipe, overrides, out=out)
+    if check:
+        say("Ready: " + "\n".join(launch.check()))
+        return
+    from posthoc.cli.sweep import print_sweep
+
+    run = launch.train_and_sweep(out, show=True)
     if run.last_sweep:
         print_sweep(run.last_sweep, run.path)
     elif run.is_swept:

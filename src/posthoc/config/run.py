@@ -7,6 +7,7 @@ from pydantic import Field
 
 from posthoc.config.blueprint import Blueprint, NetworkBlueprint, TaskSections
 from posthoc.config.files import flattened
+from posthoc.config.plan import PlanConfig
 from posthoc.config.scoring import scoring_targets
 from posthoc.config.sweep import ScoreConfig, SweepConfig
 from posthoc.config.targets import Importer, Target
@@ -45,6 +46,7 @@ class RunConfig(LoopConfig, TaskSections):
     preview: PreviewConfig = PreviewConfig()
     score: ScoreConfig = ScoreConfig()
     sweep: SweepConfig = SweepConfig()
+    plan: PlanConfig = Field(PlanConfig(), exclude=True)
 
     def completed(self, importer: Importer) -> Self:
         """With the task's own sections checked and their defaults spelled out."""

@@ -88,8 +88,8 @@ def _within(value: float | tuple[float, float], most: float) -> float | tuple[fl
 
 
 def _parse_holdout(value: Any) -> Any:
-    """A share, a percentage, a count or a split."""
-    if value in get_args(HeldOutSplit):
+    """A share, a percentage, a count, a split or `auto`."""
+    if value in ("auto", *get_args(HeldOutSplit)):
         return value
     if not isinstance(value, str):
         if type(value) not in (int, float) or not 0 <= value < math.inf:
@@ -299,8 +299,8 @@ class DataConfig(_SetOptions):
     resolution: Resolution = None
     channels: Literal[1, 3, 4] | None = None
     frames: int | None = Field(None, ge=1)
-    holdout: Annotated[float | HeldOutSplit, BeforeValidator(_parse_holdout)] = 0.0
-    """Items kept out of training: a share below 1, a count, or a split of the data."""
+    holdout: Annotated[float | HeldOutSplit | Literal["auto"], BeforeValidator(_parse_holdout)] = 0.0
+    """Items kept out of training: a share below 1, a count, a split of the data, or `auto` by its size."""
     sets: dict[str, SetConfig] = Field(default_factory=dict)
     workers: int | None = Field(None, ge=0, le=256)
     prefetch: int = Field(2, ge=1, le=64)

@@ -1,7 +1,7 @@
 """From a config to data that is checked and ready to train on."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -117,6 +117,8 @@ def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None, t
     _check_alike(datasets)
     forgiving = {name for name in inventories if every[name].skip_bad}
     holdout = 0 if isinstance(config.holdout, str) else config.holdout
+    if config.holdout == "auto":
+        holdout = _usual_holdout(datasets.values())
     train, held_out = _hold_out({name: datasets[name] for name in sets}, holdout, forgiving)
     if held_sets:
         held_out = join([datasets[name] for name in held_sets])
@@ -127,7 +129,7 @@ def _read(sets: dict[str, SetConfig], config: DataConfig, build: Build | None, t
 
 def _held_out_splits(sets: dict[str, SetConfig], holdout: float | str) -> dict[str, SetConfig]:
     """The sets that are read beside these if `data.holdout` names a split."""
-    if not isinstance(holdout, str):
+    if not isinstance(holdout, str) or holdout == "auto":
         return {}
     for own in sets.values():
         if own.target or own.split in (holdout, UNSEEN):
@@ -221,6 +223,14 @@ def _check_alike(datasets: dict[str, Dataset]) -> None:
                     f"the sets '{first_name}' and '{name}' differ in {key}: {value!s:.80} against "
                     f"{getattr(other.spec, key)!s:.80}.{hints.get(key, '')}"
                 )
+
+
+def _usual_holdout(datasets: Collection[Dataset]) -> int:
+    """A fifth, then 80 items, a tenth from 800 on, and at most 2,000. Stored runs rely on this rule."""
+    count = sum(map(len, datasets))
+    if count < 10 or min(map(len, datasets)) < 2:
+        return 0
+    return min(count // 5, max(80, count // 10), 2000)
 
 
 def _hold_out(

@@ -1,14 +1,16 @@
-# EDM2 diffusion on your images, with a small network: data.path=FOLDER
+# Diffusion on your images, sized to the folder or to --minutes: data.path=FOLDER
 task: diffusion
 data:
   resolution: 32
+  holdout: auto
 model:
   channels: 32
   multipliers: [1, 2, 2]
   blocks: 1
   attention: [8]
-  dropout: 0.1
 loss:
+  preconditioning: gaussian
+  whitening: 0.5
   log_sigma_mean: -0.6
   log_sigma_std: 1.3
   label_dropout: 0.1
@@ -16,17 +18,33 @@ optimizer:
   lr: 0.03
   betas: [0.9, 0.99]
 schedule:
-  kind: inverse_sqrt
-  warmup: 4k
-  decay_start: 64k
+  kind: wsd
+  warmup: 2k
+  decay_share: 0.6
 train:
   samples: 500k
-  batch: 64
+  batch: 32
 sample:
+  solver: dpm++
   steps: 10
-  sigma_min: 0.02
-  sigma_max: 40
+  sigma_min: 0.03
+  sigma_max: 20
+  rho: 5
 sweep:
   budget: 8000
   time_limit: 5m
   final_images: 500
+plan:
+  epochs: 150
+  most_epochs: 600
+  fewest_samples: 8k
+  quickest_precision: true
+  sizes:
+    - keys:
+        model.fold: 2
+        model.multipliers: [1, 2]
+        model.attention: []
+        model.head_channels: 32
+        loss.augment.mirror: true
+        optimizer.name: muon
+        optimizer.lr: 0.08

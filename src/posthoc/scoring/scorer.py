@@ -36,6 +36,7 @@ from posthoc.tasks.model import Model
 SEARCH_SEEDS = 10**9
 """Choices are made on seeds from here on, which leaves 0, 1, 2, ... fresh for final scores and for users."""
 _CONDITIONS_AT_ONCE = 128
+_TOO_MANY_TO_GAIN_BY_COPYING, _FEWEST_HELD_OUT_A_CLASS = 10_000, 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,19 @@ class Judge:
         """A judge that also checks for copies of these pictures, and compares fine detail with theirs."""
         pictures = RealPictures(originals, self.extractor.device)
         return replace(self, reference=replace(self.reference, pictures=pictures))
+
+
+def real_items(data: Data) -> Dataset:
+    """What a run's samples are compared with: the held-out items, so that copying is not rewarded.
+
+    Copies cannot sway a score against a large training set, which then serves, being the steadier. So it
+    does where too few items are held out to stand for every class.
+    """
+    held_out = data.held_out
+    if held_out is None or len(data.reference) >= _TOO_MANY_TO_GAIN_BY_COPYING:
+        return data.reference
+    enough = len(for_scoring(held_out)) >= _FEWEST_HELD_OUT_A_CLASS * max(1, len(data.spec.classes))
+    return held_out if enough else data.reference
 
 
 def check_scorable(config: SweepConfig, data: Data | None, task: Task) -> None:
@@ -116,7 +130,7 @@ class Scorer:
         self._trained_on = trained_on
         self._model, self._task = model, model.task
         self.data = real if isinstance(real, Data) else None
-        self.real = real.reference if isinstance(real, Data) else real
+        self.real = real_items(real) if isinstance(real, Data) else real
         self._batch = batch or model.usual_batch
         self._encoded_conditions = lru_cache(16)(self._encode_conditions)
 

@@ -23,6 +23,9 @@ class TrainingDisplay(Listener):
     def begin(self, time: int, end: int) -> None:
         self._bar, self._end = self._open.enter_context(progress.bar("training", end, time)), end
 
+    def move_end(self, end: int) -> None:
+        self._bar.total = self._end = end
+
     def advance(self, time: int) -> None:
         self._bar.advance(time - self._bar.done)
 

@@ -15,6 +15,8 @@ class Listener:
 
     def begin(self, time: int, end: int) -> None: ...
 
+    def move_end(self, end: int) -> None: ...
+
     def advance(self, time: int) -> None: ...
 
     def message(self, text: str) -> None: ...
@@ -35,6 +37,10 @@ class Journal(Listener):
     def begin(self, time: int, end: int) -> None:
         for listener in self._listeners:
             listener.begin(time, end)
+
+    def move_end(self, end: int) -> None:
+        for listener in self._listeners:
+            listener.move_end(end)
 
     def advance(self, time: int) -> None:
         for listener in self._listeners:

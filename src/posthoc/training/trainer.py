@@ -54,7 +54,16 @@ class Trainer:
         self._writer = BackgroundWriter(self.device)
         self._stopwatch = Stopwatch(self.device)
         self._snapshot_time = 0
-        train = config.train
+        self._set_intervals()
+
+    def reconfigure(self, config: LoopConfig) -> None:
+        """Go on under a config that differs in the run's length. A hook may call this."""
+        self.config, self.stepper.config = config, config.train
+        self._set_intervals()
+        self.journal.move_end(config.train.samples)
+
+    def _set_intervals(self) -> None:
+        config, train = self.config, self.config.train
         self._snapshot_every = config.snapshot.interval(train, _SNAPSHOTS)
         self._checkpoint_every = config.checkpoint.interval(train, _CHECKPOINTS)
         most_steps = _MOST_STEPS_BETWEEN_LOG_LINES * train.batch

@@ -25,8 +25,18 @@ class AugmentConfig(Section):
     """Of each other change: a zoom, a turn, a shift across and down, brightness and contrast."""
 
 
-def augmented(x: Tensor, noise: Noise, config: AugmentConfig) -> tuple[Tensor, Tensor]:
-    """`x` (N, C, H, W) after random changes, and (N, `TOLD`) numbers that are 0 for those not made."""
+def augmented(
+    x: Tensor, source: Tensor | None, noise: Noise, config: AugmentConfig
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """`x` and `source` after the same random changes, and (N, `TOLD`) numbers: 0 for those not made."""
+    if source is None:
+        x, told = _changed(x, noise, config)
+        return x, None, told
+    both, told = _changed(torch.cat([x, source], dim=1), noise, config)
+    return both[:, : x.shape[1]], both[:, x.shape[1] :], told
+
+
+def _changed(x: Tensor, noise: Noise, config: AugmentConfig) -> tuple[Tensor, Tensor]:
     noise = noise.fork("augmentation")
     mirrored = noise.uniform("mirror", 1) < (0.5 if config.mirror else 0)
     x = torch.where(mirrored[..., None, None], x.flip(-1), x)

@@ -65,9 +65,9 @@ class Diffusion(Task, SizedBySettings):
         self.noise_shape, self.source_shape = self.shape, spec.source
         self.label_dim = spec.label_width
         network = setup.networks.get("denoiser")
-        if self.objective.augment and (network is not None or self.latents or self.source_shape):
+        if self.objective.augment and (network is not None or spec.objects):
             raise PosthocError(
-                "loss.augment is for the built-in networks, on pixels and without a source. "
+                "loss.augment is for the built-in networks, on single pictures. "
                 "Set it to null, and mirror with data.flip=true."
             )
         if network is None:
@@ -101,7 +101,7 @@ class Diffusion(Task, SizedBySettings):
         if not self.objective.augment:
             return self.model.network(self.shape, self.label_dim, self.source_channels)
         width = self.label_dim + TOLD
-        return ToldNetwork(self.model.network(self.shape, width), width)
+        return ToldNetwork(self.model.network(self.shape, width, self.source_channels), width)
 
     def facts(self) -> dict[str, Any]:
         return self.latents.facts if self.latents else {}
@@ -155,11 +155,11 @@ class Diffusion(Task, SizedBySettings):
     def loss(self, batch: Batch, step: Step) -> Tensor:
         noise, objective = step.noise, self.objective
         label = _dropped(self.label(batch, len(noise)), objective.label_dropout, noise)
-        source = _dropped(self.source(batch, noise), objective.source_dropout, noise)
-        clean = self.clean(batch, noise)
+        clean, source = self.clean(batch, noise), self.source(batch, noise)
         if objective.augment:
-            clean, told = augmented(clean, noise, objective.augment)
+            clean, source, told = augmented(clean, source, noise, objective.augment)
             label = told if label is None else torch.cat([label, told], dim=1)
+        source = _dropped(source, objective.source_dropout, noise)
         loss, error = objective.losses(self.main, clean, label, noise, source)
         step.log("error", error)
         return loss

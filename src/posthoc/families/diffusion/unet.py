@@ -4,6 +4,7 @@ Constant factors are folded into the weights, which are small, instead of multip
 """
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal, Self
 
 import torch
@@ -27,6 +28,7 @@ from posthoc.methods.sizes import MAX_WIDTH, Depth, Width
 from posthoc.schema import Extended, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
+_USUAL_SIDE, _TOO_SMALL_TO_FOLD = 32, 16
 
 
 class UNetShape(Section):
@@ -73,6 +75,30 @@ class UNetConfig(UNetShape, Extended):
     residual_balance: Share = 0.3
     attention_balance: Share = 0.3
     clip: Annotated[float, Field(gt=0)] | None = 256.0
+
+
+def levels_for(
+    height: int, width: int, fold: int, multipliers: Sequence[int], may_change: bool
+) -> tuple[int, list[int]]:
+    """The fold and the multipliers of a U-Net that was sized for 32x32, for pictures of another size.
+
+    It gains a level for each doubling, and loses its fold, then levels, where the sides do not divide.
+    """
+
+    def divides(fold: int, levels: int) -> bool:
+        return math.gcd(height, width) % (fold * 2 ** (levels - 1)) == 0
+
+    levels = list(multipliers)
+    if min(height, width) <= _TOO_SMALL_TO_FOLD or not divides(fold, len(levels)):
+        fold = 1
+    if not may_change:
+        return fold, levels
+    for _ in range(round(math.log2(min(height, width) / _USUAL_SIDE))):
+        if divides(fold, len(levels) + 1):
+            levels.append(levels[-1])
+    while not divides(fold, len(levels)):
+        levels.pop()
+    return fold, levels
 
 
 class _QueryKeyValue(MPLayer):

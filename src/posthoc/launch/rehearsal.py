@@ -1,0 +1,58 @@
+"""Timing a few steps of a model that is then thrown away."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+import torch
+
+from posthoc import distributed, progress
+from posthoc.assembly import build_stepper
+from posthoc.config.run import RunConfig
+from posthoc.config.targets import Importer
+from posthoc.data.sets.views import Subset
+from posthoc.data.sources import Data
+from posthoc.data.stream import Stream
+from posthoc.errors import quietly
+from posthoc.launch.keys import with_values
+from posthoc.launch.sizing import with_length
+from posthoc.tasks.model import Model
+
+_ITEMS = 4
+"""A task may have to encode them."""
+_ENOUGH_SECONDS, _MOST_STEPS = 0.15, 16
+
+
+def seconds_a_sample(
+    config: RunConfig,
+    data: Data,
+    new_model: Callable[[RunConfig, Data], Model],
+    importer: Importer,
+    device: torch.device,
+) -> float:
+    """What training costs here, by rank 0's clock. Every rank calls this."""
+    ranks = distributed.world_size()
+    batch = min(config.train.batch, (config.train.micro_batch or config.train.batch) * ranks)
+    config = with_length(with_values(config, {"train.batch": batch, "train.compile": False}), batch)
+    few = Data.of(Subset(data.reference, np.arange(min(_ITEMS, len(data.reference)))))
+    with quietly(), progress.shown(False):
+        task = new_model(config, data).task
+        stepper = build_stepper(config, task, importer, device)
+        items = Stream(task.prepare(few)).at(0, batch // ranks)
+    for network in stepper.layout.trained.values():
+        network.train()
+
+    def step(number: int) -> float:
+        """Returns the clock once the device has caught up."""
+        stepper.step(items, number * batch, {phase.name: items for phase in stepper.phases})
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return float(distributed.gather_objects(perf_counter())[0])
+
+    # The first step chooses kernels and finds memory.
+    began = step(0)
+    for steps in range(1, _MOST_STEPS + 1):
+        seconds = step(steps) - began
+        if seconds >= _ENOUGH_SECONDS:
+            break
+    return seconds / (steps * batch)
