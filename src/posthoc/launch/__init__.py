@@ -6,6 +6,7 @@ import os
 import signal
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -118,8 +119,8 @@ class Launch:
         if weights > _MOST_WEIGHTS_TO_TIME:
             build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
             return [*lines, "Time: said after the first steps, since so large a model is slow to try."]
-        seconds = self._rehearse(self.config, data, device) * self.config.train.samples
-        return [*lines, time_line(self.config, seconds)]
+        each = seconds_a_sample(self.config, data, self._new_model, self.importer, device, roughly=True)
+        return [*lines, time_line(self.config, each * self.config.train.samples)]
 
     def train_and_sweep(self, out: Path | None, show: bool) -> Run:
         with progress.shown(show):
@@ -288,11 +289,11 @@ class Launch:
         if self.allowance is None:
             self.config = sizing.to_data()
             return
-        self.config = sizing.to_time(self.allowance, lambda tried: self._rehearse(tried, data, device))
+        rehearse = partial(
+            seconds_a_sample, data=data, new_model=self._new_model, importer=self.importer, device=device
+        )
+        self.config = sizing.to_time(self.allowance, rehearse)
         self._most_samples = sizing.most_samples
-
-    def _rehearse(self, config: RunConfig, data: Data, device: torch.device) -> float:
-        return seconds_a_sample(config, data, self._new_model, self.importer, device)
 
     def _summary(self, model: Model, data: Data, device: torch.device) -> list[str]:
         config = self.config

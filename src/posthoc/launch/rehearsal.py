@@ -13,6 +13,7 @@ from posthoc.config.targets import Importer
 from posthoc.data.sets.views import Subset
 from posthoc.data.sources import Data
 from posthoc.data.stream import Stream
+from posthoc.devices import batch_to_device
 from posthoc.errors import quietly
 from posthoc.launch.keys import with_values
 from posthoc.launch.sizing import with_length
@@ -20,7 +21,7 @@ from posthoc.tasks.model import Model
 
 _ITEMS = 4
 """A task may have to encode them."""
-_ENOUGH_SECONDS, _MOST_STEPS = 0.15, 16
+_ENOUGH_SECONDS, _MOST_STEPS = 0.1, 16
 
 
 def seconds_a_sample(
@@ -29,8 +30,12 @@ def seconds_a_sample(
     new_model: Callable[[RunConfig, Data], Model],
     importer: Importer,
     device: torch.device,
+    roughly: bool = False,
 ) -> float:
-    """What training costs here, by rank 0's clock. Every rank calls this."""
+    """What training costs here, by rank 0's clock. Every rank calls this.
+
+    `roughly` leaves out Adam, whose step is short and whose first use is slow.
+    """
     ranks = distributed.world_size()
     batch = min(config.train.batch, (config.train.micro_batch or config.train.batch) * ranks)
     config = with_length(with_values(config, {"train.batch": batch, "train.compile": False}), batch)
@@ -38,13 +43,18 @@ def seconds_a_sample(
     with quietly(), progress.shown(False):
         task = new_model(config, data).task
         stepper = build_stepper(config, task, importer, device)
-        items = Stream(task.prepare(few)).at(0, batch // ranks)
+        items = batch_to_device(Stream(task.prepare(few)).at(0, batch // ranks), device)
     for network in stepper.layout.trained.values():
         network.train()
 
     def step(number: int) -> float:
         """Returns the clock once the device has caught up."""
-        stepper.step(items, number * batch, {phase.name: items for phase in stepper.phases})
+        time = number * batch
+        if roughly and config.optimizer.is_plain_adam:
+            for phase in stepper.due(time):
+                stepper.accumulate(phase, items, time)
+        else:
+            stepper.step(items, time, {phase.name: items for phase in stepper.phases})
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         return float(distributed.gather_objects(perf_counter())[0])

@@ -153,9 +153,8 @@ class Sizing:
         """In the precision that suits the machine, with the cost of a sample. Tiny networks gain nothing."""
         quick = self._quick(config)
         cost = rehearse(quick)
-        if config.plan.quickest_precision or quick == config or config.train.precision != "fp32":
-            return quick, cost
-        if self.device.type != "cpu":
+        is_settled = config.plan.quickest_precision or quick.train.precision == config.train.precision
+        if is_settled or self.device.type != "cpu":
             return quick, cost
         usual_cost = rehearse(config)
         return (quick, cost) if cost < _CLEAR_GAIN * usual_cost else (config, usual_cost)

@@ -1,7 +1,7 @@
 """A network's optimizer, its parameter groups and its schedule."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -45,6 +45,12 @@ class OptimizerConfig(_Options):
     groups: tuple[GroupConfig, ...] = ()
     """A parameter joins the first group that matches `NETWORK.PARAMETER`."""
 
+    @property
+    def is_plain_adam(self) -> bool:
+        """Whether it is Adam or AdamW, with no settings but those that this section checks."""
+        has_own_arguments = any(options.params for options in (self, *self.groups))
+        return self.name in ("adam", "adamw") and not self.target and not has_own_arguments
+
 
 def _built_in(config: OptimizerConfig, network: nn.Module, device: torch.device) -> Factory:
     if config.name == "muon":
@@ -76,16 +82,24 @@ class ScheduledOptimizer:
             next(found, rest)["params"].append(parameter)
         device = next(iter(self.parameters.values())).device
         build = factory or _built_in(config, network, device)
-        try:
-            self.optimizer = build(
-                [group for group in (rest, *groups) if group["params"]], **config.arguments()
-            )
-        except (TypeError, ValueError) as error:
-            raise PosthocError(f"the optimizer of '{name}' refused its settings: {error}") from error
-        self._base_rates = [group["lr"] for group in self.optimizer.param_groups]
-        # Fused optimizers read the flag on the device, so the host need not wait for it.
-        self._reads_flag = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        self._name, self._base_rates = name, list[float]()
+        self._build = partial(
+            build, [group for group in (rest, *groups) if group["params"]], **config.arguments()
+        )
         self._ignores_flag = device.type == "mps" and torch.__version__ < "2.13"
+        if not config.is_plain_adam:
+            # It may refuse its settings, which must come before any work.
+            _ = self.optimizer
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Built when first used, since that makes torch import its compiler, for most of a second."""
+        try:
+            optimizer = self._build()
+        except (TypeError, ValueError) as error:
+            raise PosthocError(f"the optimizer of '{self._name}' refused its settings: {error}") from error
+        self._base_rates = [group["lr"] for group in optimizer.param_groups]
+        return optimizer
 
     @property
     def rate(self) -> float:
@@ -96,10 +110,12 @@ class ScheduledOptimizer:
         factor = self.schedule.factor(time, end)
         for group, rate in zip(self.optimizer.param_groups, self._base_rates, strict=True):
             group["lr"] = rate * factor
-        if self._reads_flag:
+        # Fused optimizers read the flag on the device, so the host need not wait for it.
+        reads_flag = getattr(self.optimizer, "_step_supports_amp_scaling", False)
+        if reads_flag:
             self._start_momentum()
             self.optimizer.found_inf = skip  # type: ignore[attr-defined]
-        if (self._reads_flag and not self._ignores_flag) or not skip.item():
+        if (reads_flag and not self._ignores_flag) or not skip.item():
             self.optimizer.step()
         for parameter in self.parameters.values():
             parameter.grad = None

@@ -10,6 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import IO, Any
 
@@ -109,10 +110,10 @@ def list_array(
 
 def list_digits() -> Listing:
     """scikit-learn's copy of the UCI handwritten digits (Alpaydin and Kaynak), from 17 levels to 256."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    return list_array("digits", to_levels(digits.images, 0, 16), digits.target)
+    # Importing scikit-learn would take longer than all the rest of opening the digits.
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(file), delimiter=",")
+    return list_array("digits", to_levels(rows[:, :-1].reshape(-1, 8, 8), 0, 16), rows[:, -1].astype(int))
 
 
 def _checksum(values: np.ndarray) -> str:
