@@ -67,7 +67,7 @@ def bare(turns, options):
         sigma = (clean.new_empty(batch).normal_() - 0.4).exp()
         noisy = clean + sigma.view(-1, 1, 1, 1) * torch.randn_like(clean)
         with autocast(clean.device, options.precision):
-            denoised, logvar = network(noisy, sigma, label, with_logvar=True)
+            denoised, _, logvar = network(noisy, sigma, label, for_loss=True)
         uncertainty_loss(weighted_error(denoised, clean, sigma, 0.5), logvar).mean().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -42,6 +42,7 @@ plan:
   sizes:
     - keys:
         model.fold: 2
+        model.inner_guide: true
         model.multipliers: [1, 2]
         model.attention: []
         model.head_channels: 32

@@ -14,3 +14,5 @@ sweep:
   budget: 2000
   times: [1]
   final_images: 500
+plan:
+  in_proportion: [loss.pairs]

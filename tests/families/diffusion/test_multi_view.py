@@ -38,7 +38,7 @@ def test_a_view_hears_its_objects_other_views_through_attention_alone(network, a
     for parameter in denoiser.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     x, source = torch.randn(2, 4, 16, 24, requires_grad=True), torch.randn(2, 3, 16, 24)
-    to_tiles(denoiser(x, torch.ones(2), None, source, raw=True))[1, 4].square().sum().backward()
+    to_tiles(denoiser(x, torch.ones(2), None, source, for_loss=True).value)[1, 4].square().sum().backward()
     heard = to_tiles(x.grad).flatten(2).any(2).tolist()
     assert heard == [[False] * 6, [across or view == 4 for view in range(6)]]
 

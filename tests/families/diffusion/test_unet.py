@@ -27,7 +27,7 @@ def test_loss_and_gradients_match_the_formulas_in_float64():
         torch.eye(5)[:4],
     )
 
-    denoised, logvar = ours(clean + sigma.view(-1, 1, 1, 1) * noise, sigma, label, with_logvar=True)
+    denoised, _, logvar = ours(clean + sigma.view(-1, 1, 1, 1) * noise, sigma, label, for_loss=True)
     loss = uncertainty_loss(weighted_error(denoised, clean, sigma, 0.5), logvar).mean() * clean[0].numel()
     expected = plain.loss(clean.double(), label.double(), sigma.double(), noise.double())
     (loss + expected).backward()

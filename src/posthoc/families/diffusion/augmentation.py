@@ -3,6 +3,8 @@
 What was done to a picture follows its label. Sampling says that nothing was done.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -60,8 +62,7 @@ class ToldNetwork(nn.Module):
         super().__init__()
         self.network, self.width = network, width
 
-    def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Any:
         if label is None:
             label = noise_level.new_zeros(x.shape[0], self.width)
-        output: Tensor = self.network(x, noise_level, F.pad(label, (0, self.width - label.shape[1])))
-        return output
+        return self.network(x, noise_level, F.pad(label, (0, self.width - label.shape[1])))

@@ -1,11 +1,13 @@
 """Any network as D(x, sigma, label, source), the estimate of clean data that samplers and guidance take."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
+from posthoc.methods.guidance import guide
 from posthoc.methods.magnitude import Fourier, MPLayer
 from posthoc.methods.sizes import Width
 from posthoc.schema import Section
@@ -16,9 +18,36 @@ class DenoiserConfig(Section):
     logvar_channels: Width = 128
 
 
+class Denoised(NamedTuple):
+    """What a denoiser gives its loss."""
+
+    value: Tensor
+    """Denoised data, or a flow's own prediction."""
+    guide_error: Tensor | float
+    """For each sample, how far the inner guide's prediction is from the network's. 0 without one."""
+    logvar: Tensor | None = None
+    """EDM2's learned log variance of the loss, (N,)."""
+
+
 def joined(x: Tensor, source: Tensor | None) -> Tensor:
     """The picture that x is to be made from enters as further channels (Saharia et al. 2021)."""
     return x if source is None else torch.cat([x, source], dim=1)
+
+
+def steered(output: Tensor | tuple[Tensor, Tensor], inner_guidance: float) -> Tensor:
+    """A network's output in float32, steered away from its inner guide's."""
+    if isinstance(output, Tensor):
+        return output.float()
+    main, weaker = output
+    return guide(main, (1 - inner_guidance, weaker))
+
+
+def guide_error(output: Tensor | tuple[Tensor, Tensor]) -> Tensor | float:
+    """The inner guide learns to give the network's output, which is a steadier target than the data."""
+    if isinstance(output, Tensor):
+        return 0.0
+    main, weaker = output
+    return (weaker.float() - main.detach()).square().flatten(1).mean(1)
 
 
 class Denoiser(nn.Module):
@@ -41,28 +70,29 @@ class Denoiser(nn.Module):
         label: Tensor | None = None,
         source: Tensor | None = None,
         *,
-        with_logvar: bool = False,
-    ) -> Tensor | tuple[Tensor, Tensor]:
-        """x (N, C, H, W) and sigma (N,). `with_logvar` adds the learned log variance of the loss, (N,)."""
-        sigma = sigma.reshape(-1, 1, 1, 1)
-        denoised = self.denoise(x, sigma, label, source)
-        if not with_logvar:
+        inner_guidance: float = 1.0,
+        for_loss: bool = False,
+    ) -> Tensor | Denoised:
+        """x (N, C, H, W) and sigma (N,)."""
+        c_noise = sigma.log().flatten() / 4
+        scaled, to_data = self.precondition(x, sigma.reshape(-1, 1, 1, 1), source)
+        output = self.unet(joined(scaled, source), c_noise, label)
+        denoised = to_data(steered(output, inner_guidance))
+        if not for_loss:
             return denoised
         with torch.autocast(x.device.type, enabled=False):
-            return denoised, self.logvar_linear(self.logvar_fourier(self.noise_level(sigma))).flatten()
+            logvar = self.logvar_linear(self.logvar_fourier(c_noise)).flatten()
+        return Denoised(denoised, guide_error(output), logvar)
 
-    @staticmethod
-    def noise_level(sigma: Tensor) -> Tensor:
-        return sigma.log().flatten() / 4
-
-    def denoise(self, x: Tensor, sigma: Tensor, label: Tensor | None, source: Tensor | None) -> Tensor:
-        """Here sigma is (N, 1, 1, 1)."""
+    def precondition(
+        self, x: Tensor, sigma: Tensor, source: Tensor | None
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The network's input, and the function from its output to denoised data."""
         variance = sigma.square() + self.sigma_data**2
         c_in = variance.rsqrt()
         c_skip = self.sigma_data**2 / variance
         c_out = sigma * c_in * self.sigma_data
-        output = self.unet(joined(c_in * x, source), self.noise_level(sigma), label).float()
-        return torch.addcmul(c_skip * x, output, c_out)  # Eq. 7.
+        return c_in * x, lambda output: torch.addcmul(c_skip * x, output, c_out)  # Eq. 7.
 
 
 class FlowDenoiser(nn.Module):
@@ -83,11 +113,15 @@ class FlowDenoiser(nn.Module):
         label: Tensor | None = None,
         source: Tensor | None = None,
         *,
-        raw: bool = False,
-    ) -> Tensor:
-        """x (N, C, H, W) and sigma (N,). `raw` gives the network's own prediction."""
+        inner_guidance: float = 1.0,
+        for_loss: bool = False,
+    ) -> Tensor | Denoised:
+        """x (N, C, H, W) and sigma (N,)."""
         sigma = sigma.reshape(-1, 1, 1, 1)
         t = sigma / (1 + sigma)
         z = x / (1 + sigma)
-        output: Tensor = self.unet(joined(z, source), t.flatten(), label).float()
-        return output if raw or self.prediction == "x" else z - t * output
+        output = self.unet(joined(z, source), t.flatten(), label)
+        prediction = steered(output, inner_guidance)
+        if for_loss:
+            return Denoised(prediction, guide_error(output))
+        return prediction if self.prediction == "x" else z - t * prediction

@@ -5,13 +5,14 @@ much of its time learning that. Here EDM's table 1 is applied to each frequency,
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from posthoc.devices import autocast
-from posthoc.families.diffusion.denoiser import Denoiser, joined
+from posthoc.families.diffusion.denoiser import Denoiser
 
 _LEAST_VARIANCE = 1e-5
 """About that of rounding pixels to 8 bits."""
@@ -115,16 +116,20 @@ class GaussianDenoiser(Denoiser):
         super().__init__(unet, sigma_data, logvar_channels)
         self.gaussian = gaussian
 
-    def denoise(self, x: Tensor, sigma: Tensor, label: Tensor | None, source: Tensor | None) -> Tensor:
+    def precondition(
+        self, x: Tensor, sigma: Tensor, source: Tensor | None
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         gaussian = self.gaussian
         mean, variance = gaussian.moments(source)
         c_in = (variance + sigma.square()).rsqrt()
         c_skip = variance * c_in.square()
         c_out = sigma * variance.sqrt() * c_in
         centred = gaussian.coefficients(x) - mean
-        white = gaussian.picture(c_in * centred)
-        output = self.unet(joined(white, source), self.noise_level(sigma), label).float()
-        return gaussian.picture(mean + c_skip * centred + c_out * gaussian.coefficients(output))
+
+        def to_data(output: Tensor) -> Tensor:
+            return gaussian.picture(mean + c_skip * centred + c_out * gaussian.coefficients(output))
+
+        return gaussian.picture(c_in * centred), to_data
 
     def whitened_error(
         self, difference: Tensor, sigma: Tensor, source: Tensor | None, power: float

@@ -5,7 +5,7 @@ Each is a denoising task whose image is a sheet of six tiles and whose source is
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
@@ -33,7 +33,7 @@ class AcrossViews(NetworkConfig):
 
 
 class UNetViews(AcrossViews, Edm2Config):
-    pass
+    inner_guide: Literal[False] = False
 
 
 class TransformerViews(AcrossViews, TransformerConfig):

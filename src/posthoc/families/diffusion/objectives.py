@@ -97,12 +97,12 @@ class EdmObjective(Objective):
         assert isinstance(denoiser, Denoiser)
         sigma = (noise.normal("sigma") * self.log_sigma_std + self.log_sigma_mean).exp()
         noisy = torch.addcmul(clean, noise.normal("noise", *clean.shape[1:]), sigma.view(-1, 1, 1, 1))
-        denoised, logvar = denoiser(noisy, sigma, label, source, with_logvar=True)
+        denoised, guide_error, logvar = denoiser(noisy, sigma, label, source, for_loss=True)
         error = weighted_error(denoised, clean, sigma, denoiser.sigma_data)
+        trained_on = error
         if isinstance(denoiser, GaussianDenoiser):
-            whitened = denoiser.whitened_error(denoised - clean, sigma, source, self.whitening)
-            return uncertainty_loss(whitened, logvar), error
-        return uncertainty_loss(error, logvar), error
+            trained_on = denoiser.whitened_error(denoised - clean, sigma, source, self.whitening)
+        return uncertainty_loss(trained_on, logvar) + guide_error, error
 
     def gradient_scale(self, elements: int) -> float:
         # The paper sums over a sample's elements.
@@ -136,13 +136,14 @@ class FlowObjective(Objective):
         logit = noise.normal("sigma") * self.logit_std + self.logit_mean + math.log(self.shift)
         logit, unit_noise = logit.view(-1, 1, 1, 1), noise.normal("noise", *clean.shape[1:])
         sigma = logit.exp()
-        output = denoiser(torch.addcmul(clean, unit_noise, sigma), sigma.flatten(), label, source, raw=True)
+        noisy = torch.addcmul(clean, unit_noise, sigma)
+        output, guide_error, _ = denoiser(noisy, sigma.flatten(), label, source, for_loss=True)
         if self.prediction == "v":
             velocity_error = output - (unit_noise - clean)
         else:
             velocity_error = (clean - output) / logit.sigmoid().clamp(min=_SMALLEST_TIME)
         error = velocity_error.square().flatten(1).mean(1)
-        return error, error
+        return error + guide_error, error
 
     @property
     def sigma_scale(self) -> float:

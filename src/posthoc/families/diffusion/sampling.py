@@ -1,7 +1,7 @@
 """The sampler's settings, and the guided prediction that each of its steps takes."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, model_validator
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from posthoc.methods.guidance import guide
 from posthoc.methods.solvers import SolverConfig
-from posthoc.schema import Location
+from posthoc.schema import Extended, Location
 
 
-class DiffusionSettings(SolverConfig):
+class DiffusionSettings(SolverConfig, Extended):
+    added: ClassVar[tuple[str, ...]] = ("inner_guidance",)
     guidance: NonNegativeFloat = 1.0
     guidance_interval: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """The noise levels between which guidance is on (Kynkaanniemi et al. 2024)."""
+    inner_guidance: NonNegativeFloat | None = None
+    """The weight of guidance by `model.inner_guide`, which costs no call. 1 is off."""
     vae: Location | None = None
     """Decodes a latent model's samples in place of `model.vae`."""
 
@@ -37,12 +40,13 @@ class Conditioned:
     denoiser: nn.Module
     label: Tensor | None
     source: Tensor | None
+    inner_guidance: float = 1.0
 
     def __call__(self, x: Tensor, sigma: float) -> Tensor:
         """The estimate of the clean data under `x`."""
         # len(x) would tie an exported program to one batch size.
         sigmas = x.new_full(x.shape[:1], sigma)
-        return self.denoiser(x, sigmas, self.label, self.source)
+        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=self.inner_guidance)
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Predictions:
         only_labels_differ = main.denoiser is weaker.denoiser and main.source is None
         if not only_labels_differ or main.label is None or weaker.label is None:
             return main(x, sigma), weaker(x, sigma)
-        joined = Conditioned(main.denoiser, torch.cat([main.label, weaker.label]), None)
+        joined = replace(main, label=torch.cat([main.label, weaker.label]))
         outputs = joined(torch.cat([x, x]), sigma)
         count = x.shape[0]
         return outputs[:count], outputs[count:]

@@ -1,6 +1,7 @@
 """A denoising task, on pixels or on a VAE's latents: a network, an objective and a sampler."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any, ClassVar
@@ -33,6 +34,7 @@ from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
 from posthoc.training.phase import Phase, Step
 
+_USUAL_INNER_GUIDANCE = 1.5
 _FEWEST_MEASURED, _MOST_MEASURED, _MEASURED_NUMBERS = 32, 2048, 2**24
 """The pictures whose spectrum is measured, and the numbers that they should hold at most."""
 
@@ -72,6 +74,7 @@ class Diffusion(Task, SizedBySettings):
             )
         if network is None:
             network = self.network()
+        self.has_inner_guide = "denoiser" not in setup.networks and bool(dict(self.model).get("inner_guide"))
         self.networks["denoiser"] = self.objective.denoiser(
             network, self.model, self.shape, self.source_channels
         )
@@ -121,7 +124,17 @@ class Diffusion(Task, SizedBySettings):
         noise = Noise.of(indices, "examples", device=self.device)
         return self.clean(batch, noise), self.source(batch, noise)
 
+    def completed(self, settings: DiffusionSettings) -> DiffusionSettings:
+        if self.has_inner_guide and settings.inner_guidance is None:
+            return settings.replace(inner_guidance=_USUAL_INNER_GUIDANCE)
+        return settings
+
     def check_sampling(self, settings: DiffusionSettings) -> None:
+        if settings.inner_guidance not in (None, 1) and not self.has_inner_guide:
+            raise PosthocError(
+                f"inner_guidance is {settings.inner_guidance:g}, but this model was trained without "
+                "model.inner_guide. Set it to 1."
+            )
         if self.latents:
             self.latents.decoder(settings.vae)
 
@@ -180,6 +193,8 @@ class Diffusion(Task, SizedBySettings):
         guidance = (
             {"guidance": Range(1.2, 2.5, log=True, limits=(1.05, 8.0))} if self._classifier_free else {}
         )
+        if self.has_inner_guide:
+            guidance["inner_guidance"] = Range(1.2, 2.2, log=True, limits=(1.0, 4.0))
         scale = self.objective.sigma_scale
         return {
             "solver": tuple(self.SampleConfig.solvers),
@@ -194,9 +209,12 @@ class Diffusion(Task, SizedBySettings):
     def conditioned(self, condition: Batch, count: int) -> Conditioned:
         return Conditioned(self.main, self.label(condition, count), self.source(condition))
 
-    def predictions(self, condition: Batch, count: int, weight: float) -> Predictions:
-        """For `count` samples. A `weight` other than 1 is refused if there is nothing to guide by."""
-        return Predictions(self.conditioned(condition, count), self._weaker(condition, count, weight))
+    def predictions(self, condition: Batch, count: int, settings: DiffusionSettings) -> Predictions:
+        """For `count` samples. Guidance is refused if there is nothing to guide by."""
+        main, weaker = self.conditioned(condition, count), self._weaker(condition, count, settings.guidance)
+        # The two differ only in what guidance is to bring out.
+        inner = 1.0 if settings.inner_guidance is None else settings.inner_guidance
+        return Predictions(replace(main, inner_guidance=inner), replace(weaker, inner_guidance=inner))
 
     def _weaker(self, condition: Batch, count: int, weight: float) -> Conditioned:
         """The prediction that guidance steers away from: the guide's, or its own without the condition."""
@@ -268,7 +286,7 @@ class Diffusion(Task, SizedBySettings):
         noise: Noise | None = None,
         edit: Edit | None = None,
     ) -> Tensor:
-        predictions = self.predictions(condition, start.shape[0], settings.guidance)
+        predictions = self.predictions(condition, start.shape[0], settings)
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             return predictions.guided(x, sigma, settings.guidance_at(sigma))

@@ -67,9 +67,12 @@ class UNetShape(Section):
 
 
 class UNetConfig(UNetShape, Extended):
-    added: ClassVar[tuple[str, ...]] = ("fold",)
+    added: ClassVar[tuple[str, ...]] = ("fold", "inner_guide")
     fold: int = Field(1, ge=1, le=16)
     """The side of the square of pixels that the first level holds at each place, as channels."""
+    inner_guide: bool = False
+    """Whether the first level makes a prediction of its own. It sees only a neighbourhood, so steering away
+    from it brings out whole shapes, at no further call (after Internal Guidance, arXiv 2512.24176)."""
     label_balance: Share = 0.5
     concat_balance: Share = 0.5
     residual_balance: Share = 0.3
@@ -193,6 +196,9 @@ class UNet(nn.Module):
         skips = self._build_encoder(levels, channels + source_channels + 1)
         self._build_decoder(levels, skips)
         self.out_conv = MPLayer(widths[0], channels, 3)
+        if config.inner_guide:
+            self.guide_gain = nn.Parameter(torch.zeros(()))
+            self.guide_conv = MPLayer(widths[0], channels, 3)
 
     def _build_encoder(self, levels: list[tuple[int, int, int]], inputs: int) -> list[int]:
         """Returns the width of each skip connection."""
@@ -249,8 +255,13 @@ class UNet(nn.Module):
             embedding = embedding + self.emb_label(label, add * math.sqrt(label.shape[1]))
         return F.silu(embedding) * SILU_GAIN
 
-    def forward(self, x: Tensor, noise_level: Tensor, label: Tensor | None = None) -> Tensor:
-        """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W)."""
+    def forward(
+        self, x: Tensor, noise_level: Tensor, label: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """x (N, C + source_channels, H, W), noise_level (N,) and one-hot labels, to (N, C, H, W).
+
+        With an inner guide, its prediction comes second.
+        """
         embedding = self._embed(noise_level, label)
         fold = self.config.fold
         if fold > 1:
@@ -261,9 +272,16 @@ class UNet(nn.Module):
         for layer in self.enc.values():
             x = layer(x, embedding) if skips else layer(x)
             skips.append(x)
+        first_level = skips[self.config.blocks]
         for name, layer in self.dec.items():
             if "_block" in name:
                 x = concatenate(x, skips.pop(), self.config.concat_balance)
             x = layer(x, embedding)
-        x = self.out_conv(x, self.out_gain)
-        return F.pixel_shuffle(x, fold) if fold > 1 else x
+        output = self._unfolded(self.out_conv(x, self.out_gain))
+        if not self.config.inner_guide:
+            return output
+        # The guide learns without changing the network that it reads.
+        return output, self._unfolded(self.guide_conv(first_level.detach(), self.guide_gain))
+
+    def _unfolded(self, x: Tensor) -> Tensor:
+        return F.pixel_shuffle(x, self.config.fold) if self.config.fold > 1 else x
