@@ -19,6 +19,7 @@ _TERMS = {
     "steps": "The sampler's steps.",
     "sigma_max": "The noise level that sampling starts from.",
     "sigma_min": "The last noise level. From there the sampler jumps to the finished picture.",
+    "inner_guidance": "How strongly the network steers away from its own first level's guess. 1 is off.",
     "rho": "The spacing of the steps. A higher value spends more of them at low noise.",
     "guidance": "How far each step is pushed away from a weaker prediction: the guide's or, without one, "
     "the model's own without its class or prompt. 1 is off. A guided step costs two calls.",
