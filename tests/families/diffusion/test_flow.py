@@ -135,7 +135,9 @@ def test_the_flow_recipe_trains_on_latents_resumes_and_is_swept(cli, runs, tmp_p
 
 
 def test_another_choice_drops_the_recipes_keys_for_the_old_one_but_not_the_users(cli):
-    model = Launch.read("diffusion", ["data.path=digits", "model.architecture=dit"]).config.model
+    model = Launch.read(
+        "diffusion", ["data.path=digits", "model.architecture=dit", "model.dropout=0.1"]
+    ).config.model
     assert (model["architecture"], model["dropout"]) == ("dit", 0.1) and "channels" not in model
     for arguments, phrase in {
         ("digits", "model.architecture=dit", "model.channels=8"): "is for model.architecture=edm2",

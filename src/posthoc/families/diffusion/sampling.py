@@ -11,6 +11,9 @@ from posthoc.methods.guidance import guide
 from posthoc.methods.solvers import SolverConfig
 from posthoc.schema import Extended, Location
 
+_SHAPES_ARE_SETTLED = 0.25
+"""Below this noise level, inner guidance would only harden edges."""
+
 
 class DiffusionSettings(SolverConfig, Extended):
     added: ClassVar[tuple[str, ...]] = ("inner_guidance",)
@@ -46,7 +49,8 @@ class Conditioned:
         """The estimate of the clean data under `x`."""
         # len(x) would tie an exported program to one batch size.
         sigmas = x.new_full(x.shape[:1], sigma)
-        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=self.inner_guidance)
+        inner = self.inner_guidance if sigma > _SHAPES_ARE_SETTLED else 1.0
+        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=inner)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
 from posthoc.training.phase import Phase, Step
 
-_USUAL_INNER_GUIDANCE = 1.5
+_USUAL_INNER_GUIDANCE = 1.7
 _FEWEST_MEASURED, _MOST_MEASURED, _MEASURED_NUMBERS = 32, 2048, 2**24
 """The pictures whose spectrum is measured, and the numbers that they should hold at most."""
 
@@ -194,7 +194,7 @@ class Diffusion(Task, SizedBySettings):
             {"guidance": Range(1.2, 2.5, log=True, limits=(1.05, 8.0))} if self._classifier_free else {}
         )
         if self.has_inner_guide:
-            guidance["inner_guidance"] = Range(1.2, 2.2, log=True, limits=(1.0, 4.0))
+            guidance["inner_guidance"] = Range(1.3, 2.4, log=True, limits=(1.0, 4.0))
         scale = self.objective.sigma_scale
         return {
             "solver": tuple(self.SampleConfig.solvers),
