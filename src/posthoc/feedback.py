@@ -7,6 +7,7 @@ from posthoc import distributed, progress
 from posthoc.data.prompts import read_prompts
 from posthoc.errors import PosthocError
 from posthoc.families.masked.feedback import select, write_candidates
+from posthoc.limits import MAX_HELD, check_count
 from posthoc.models.open import load, open_run
 from posthoc.training.folder import RunFolder
 
@@ -18,6 +19,7 @@ def next_round(
     earlier, texts = open_run(run), read_prompts(prompts)
     if earlier.config.task != "style":
         raise PosthocError(f"{run} is not a run of `posthoc train style`.")
+    check_count("the number of candidates, --each for each prompt,", each * len(texts), MAX_HELD)
     candidates, selected, device = out / "candidates", out / "selected", earlier.config.train.device
     distributed.start(device)
     if not distributed.on_rank0(candidates.exists):

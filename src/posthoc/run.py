@@ -31,6 +31,10 @@ class Run:
         check_run(path, Path(path))
         return cls(path, device)
 
+    def __fspath__(self) -> str:
+        """A run may stand wherever its folder may."""
+        return os.fspath(self.path)
+
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 

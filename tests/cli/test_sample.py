@@ -190,6 +190,16 @@ def test_samples_replace_only_samples(cli, run, tmp_path, suffix):
         assert Image.open(path).size == (5, 5)
 
 
+def test_a_retouched_sample_that_kept_its_mark_is_set_aside(cli, run, tmp_path):
+    command = ["sample", run, "--seeds", "0-1", "--out", tmp_path / "out"]
+    cli(*command).ok()
+    with Image.open(tmp_path / "out/000001.png") as sample:
+        sample.rotate(90).save(tmp_path / "out/000001.png", exif=sample.getexif())
+    retouched = (tmp_path / "out/000001.png").read_bytes()
+    assert "has changed since" in cli(*command).ok().err
+    assert [path.read_bytes() for path in tmp_path.glob("out/set-aside/000/*")] == [retouched]
+
+
 @pytest.mark.parametrize(("out", "card"), [("out", "out/README.md"), ("out.safetensors", "out.md")])
 def test_an_export_replaces_only_an_unedited_export(cli, run, tmp_path, out, card):
     command, card = ["export", run, "--to", "safetensors", "--out", tmp_path / out], tmp_path / card

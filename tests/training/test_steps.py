@@ -200,7 +200,7 @@ def test_one_image_trains_without_a_sweep(cli, tmp_path):
 
 
 def test_a_grid_too_large_to_draw_is_refused_before_training(cli):
-    cli("train", *DIGITS, "preview.count=1G", "--check").refused("preview.count", "4,096")
+    cli("train", *DIGITS, "preview.count=1G", "--check").refused("preview.count", "4096")
 
 
 def test_a_path_beside_sets_is_refused_unless_the_run_has_begun(cli, tmp_path):

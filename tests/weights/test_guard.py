@@ -14,6 +14,7 @@ HARMFUL = [
     ("config.json", {"transformers_weights": "../private.safetensors"}, "outside"),
     ("model.safetensors.index.json", {"weight_map": {"w": "C:\\private.safetensors"}}, "outside"),
     ("adapter_config.json", {"auto_mapping": {"parent_library": "mine"}}, "import"),
+    ("adapter_config.json", {"r": 10**9}, "limit for a rank"),
     ("adapter_config.json", {"megatron_core": "mine"}, "import"),
     ("adapter_config.json", {"tokenizer_kwargs": {"trust_remote_code": True}}, "own code"),
     ("modules.json", [{"path": "", "type": "mine.Pooling"}], "import"),
@@ -26,6 +27,16 @@ HARMFUL = [
 def test_a_folder_that_asks_for_more_than_its_content_is_refused(tmp_path, name, settings, harm):
     write_json(tmp_path / name, settings)
     with pytest.raises(PosthocError, match=harm):
+        check_folder(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"n_embd": 50_000}, {"text_config": {"hidden_size": 16, "vocab_size": 10**9}}]
+)
+def test_stated_sizes_are_compared_with_the_weights(tmp_path, sizes):
+    write_json(tmp_path / "config.json", sizes)
+    (tmp_path / "model.safetensors").write_bytes(bytes(70_000))
+    with pytest.raises(PosthocError, match="70,000 bytes"):
         check_folder(tmp_path)
 
 

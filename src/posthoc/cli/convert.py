@@ -7,6 +7,7 @@ import click
 
 from posthoc.cli.terminal import say
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_TEXT_LENGTH
 
 _NEEDED = ("nnet_ema.pth", "adapter.pth", "config.json", "diffusion_pytorch_model.*", "vqvae/*", "movq/*")
 
@@ -18,7 +19,9 @@ _NEEDED = ("nnet_ema.pth", "adapter.pth", "config.json", "diffusion_pytorch_mode
 )
 @click.option("--tokenizer", metavar="MODEL", help="For MUSE: its VQGAN. [default: the one in its assets/]")
 @click.option("--text-encoder", metavar="NAME|FOLDER", help="For MUSE. [default: OpenCLIP bigG]")
-@click.option("--text-length", type=click.IntRange(min=2), help="For MUSE: tokens of text. [default: 77]")
+@click.option(
+    "--text-length", type=click.IntRange(2, MAX_TEXT_LENGTH), help="For MUSE: tokens of text. [default: 77]"
+)
 @click.option("--heads", type=click.IntRange(min=1), help="For MUSE at other widths than 768 and 1152.")
 @click.option("--base", metavar="MODEL", help="For an adapter: the model that it was trained on.")
 @click.option("--then", multiple=True, metavar="MODEL", help="A later stage, such as an enlarger.")
@@ -39,6 +42,7 @@ def command(source: str, out: Path, then: tuple[str, ...], **given: Any) -> None
         check_apart(out, [source, *then])
         model = load(source, base=given["base"], then=then, device="cpu")
     else:
+        check_apart(out, [source, given["tokenizer"], given["text_encoder"], given["base"]])
         model = open_source(source_of(source, Companions(**given), only=_NEEDED))
     model.save(out)
     say(f"Wrote a {'chained' if model.then else model.blueprint['task']} model to {out}")

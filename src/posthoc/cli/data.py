@@ -10,6 +10,7 @@ import click
 
 from posthoc.cli.terminal import say, say_json
 from posthoc.errors import PosthocError, first_few
+from posthoc.limits import MAX_TEXT_LENGTH
 
 if TYPE_CHECKING:
     from posthoc.data.config import DataConfig
@@ -134,7 +135,9 @@ def pack(out: Path, resolution: Sequence[str], **source: Any) -> None:
 @click.option("--edm2-pixels", is_flag=True, help="Feed the VAE pixels in [0, 1], as EDM2 does, not [-1, 1].")
 @click.option("--tokenizer", metavar="MODEL", help="Cache the tokens of this tokenizer.")
 @click.option("--text-encoder", metavar="NAME|FOLDER", help="Cache this model's features of the captions.")
-@click.option("--text-length", type=click.IntRange(2, 4096), help="As model.text_length. [default: 64]")
+@click.option(
+    "--text-length", type=click.IntRange(2, MAX_TEXT_LENGTH), help="As model.text_length. [default: 64]"
+)
 @click.option("--truncate-text", is_flag=True, help="As model.truncate_text.")
 @click.option("--flip", is_flag=True, help="Also encode mirror images, for data.flip=true.")
 @click.option("--batch", type=click.IntRange(1), help="Pictures at once. [default: by their size, up to 32]")

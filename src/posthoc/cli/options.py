@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_SAMPLES
 
 if TYPE_CHECKING:
     from posthoc.tasks.model import Model
 
 F = TypeVar("F", bound=Callable[..., Any])
-MAX_SEEDS = 10**7
 
 _MODEL_OPTIONS = (
     click.option("--std", help="For a run: this EMA length, or 'plain', in place of the best."),
@@ -113,7 +113,7 @@ def parse_seeds(text: str) -> list[int]:
             raise PosthocError(
                 f"--seeds: '{part}' is neither a seed nor a rising range. Write it like 0-63 or 1,5,7."
             )
-        if len(seeds) + len(span) > MAX_SEEDS:
-            raise PosthocError(f"--seeds names more than {MAX_SEEDS:,} seeds.")
+        if len(seeds) + len(span) > MAX_SAMPLES:
+            raise PosthocError(f"--seeds names more than {MAX_SAMPLES:,} seeds.")
         seeds += span
-    return list(dict.fromkeys(seeds))
+    return list(dict.fromkeys(seeds)) if "," in text else seeds

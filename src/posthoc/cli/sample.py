@@ -8,6 +8,7 @@ import click
 from posthoc.cli.options import model_options, open_chosen_model, parse_seeds
 from posthoc.cli.terminal import say
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_IN_GRID, check_count
 from posthoc.units import parse_count
 
 _USUAL_SEEDS = "0-63"
@@ -81,6 +82,9 @@ def command(
     numbers = parse_seeds(seeds or _USUAL_SEEDS)
     if out is None and grid is None:
         raise PosthocError("say where the samples go: --out DIR, --grid FILE or both.")
+    if grid:
+        count = len(numbers) + (len(numbers) - 1) * (between or 0)
+        check_count("the number of samples in --grid", count, MAX_IN_GRID, "Use --out for so many.")
     if prompt is not None and prompts is not None:
         raise PosthocError("give --prompt or --prompts, not both.")
     length = None if frames is None else parse_count(frames)

@@ -3,12 +3,14 @@
 from collections.abc import Collection
 from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from posthoc.config.targets import Importer, Target
 from posthoc.data.types import DataSpec
 from posthoc.devices import Precision
 from posthoc.errors import PosthocError, suggestion
+from posthoc.limits import MAX_CLIP_FRAMES, check_count
+from posthoc.methods.sizes import MAX_EDGE, MAX_WIDTH
 from posthoc.schema import Section, Unchecked
 from posthoc.schema.choice import Choice
 from posthoc.tasks import BUILT_IN_TASKS
@@ -75,6 +77,15 @@ class Blueprint(TaskSections):
     facts: dict[str, Any] | None = None
     precision: Precision = "fp32"
     """What sampling computes in: the precision of training."""
+
+    @field_validator("data")
+    @classmethod
+    def _within_limits(cls, data: DataSpec) -> DataSpec:
+        for channels, height, width in filter(None, [(data.channels, data.height, data.width), data.source]):
+            check_count("the number of channels", channels, MAX_WIDTH)
+            check_count("a side of the pictures", max(height, width), MAX_EDGE)
+        check_count("the number of frames", data.frames, MAX_CLIP_FRAMES)
+        return data
 
     def targets(self) -> list[Target]:
         """The user's code that building will import."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from posthoc.config.allowance import built_within
 from posthoc.config.blueprint import Blueprint, NetworkBlueprint
 from posthoc.config.targets import Importer, trusted_importer
 from posthoc.data.types import DataSpec
@@ -19,13 +20,17 @@ from posthoc.training.patterns import select
 
 def build_model(blueprint: Blueprint, importer: Importer, open_model: Callable[[str], Model]) -> Model:
     """A model in eval mode on the CPU, with fresh weights apart from those the task itself loads."""
+    return built_within(partial(_build, blueprint, importer, open_model), "the config")
+
+
+def _build(blueprint: Blueprint, importer: Importer, open_model: Callable[[str], Model]) -> Model:
     sections = blueprint.sections(importer)
     given = {
         name: _build_network(name, network.target, network.params, blueprint.data, importer)
         for name, network in blueprint.networks.items()
         if network.target
     }
-    rebuild = partial(build_stored, source="the model that this one is made from", open_model=open_model)
+    rebuild = partial(_build_stored, source="the model that this one is made from", open_model=open_model)
     setup = Setup(
         blueprint.data, sections["model"], sections["loss"], given, blueprint.facts, open_model, rebuild
     )
@@ -50,14 +55,26 @@ def build_model(blueprint: Blueprint, importer: Importer, open_model: Callable[[
     return Model(task, sections["sample"], values, precision=blueprint.precision)
 
 
-def build_stored(values: dict[str, Any], source: object, open_model: Callable[[str], Model]) -> Model:
-    """`build_model` for a blueprint from a file, on whose word nothing is fetched or imported."""
+def build_stored(
+    values: dict[str, Any],
+    source: object,
+    open_model: Callable[[str], Model],
+    stored_bytes: int | None = None,
+) -> Model:
+    """`build_model` for a blueprint from a file, on whose word nothing is fetched or imported.
+
+    `stored_bytes` is the size of the files that must hold its weights.
+    """
+    return built_within(partial(_build_stored, values, source, open_model), source, stored_bytes)
+
+
+def _build_stored(values: dict[str, Any], source: object, open_model: Callable[[str], Model]) -> Model:
     hold(filter(is_url, remote_names(values)), source)
     blueprint = Blueprint.parse(values, str(source))
     importer = trusted_importer(blueprint.targets(), source)
     # The initial weights are about to be overwritten; drawing them must not move the caller's seed.
     with torch.random.fork_rng(devices=[]):
-        return build_model(blueprint, importer, open_model)
+        return _build(blueprint, importer, open_model)
 
 
 def _build_network(

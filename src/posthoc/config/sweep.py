@@ -14,6 +14,7 @@ from pydantic import (
 
 from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
+from posthoc.limits import MAX_FEATURE_SIZE, MAX_HELD, MAX_IN_PREVIEW
 from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.registry import METRICS, metric_named
 from posthoc.migrations import spelled_out_defaults
@@ -55,7 +56,7 @@ class SweepConfig(Section):
     metric: Annotated[str, AfterValidator(_check_metric)] = "auto"
     """`loss` is held-out loss at fixed noise alone: it needs no samples, and cannot see guidance."""
     features: Annotated[str, AfterValidator(_check_features)] = "auto"
-    feature_size: int | None = Field(None, ge=1)
+    feature_size: int | None = Field(None, ge=1, le=MAX_FEATURE_SIZE)
     """The edge in pixels that images are resized to for the features; by default the extractor's own."""
     feature_weights: Location | None = None
     reference: Location | None = None
@@ -65,9 +66,9 @@ class SweepConfig(Section):
     budget: PositiveCount | None = None
     """Samples for the search, the final scoring aside. Without a time limit: 8,000 images or 3,000 clips."""
     time_limit: Seconds | None = None
-    final_images: Annotated[PositiveCount, Field(ge=4)] = 1000
+    final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] = 1000
     """Fresh images for the winner and for each baseline."""
-    screen_images: Count = 512
+    screen_images: Count = Field(512, le=MAX_HELD)
     """Held-out samples for each candidate of the cheap first round; 0 leaves it out."""
 
     stds: Stds | None = None
@@ -83,9 +84,9 @@ class SweepConfig(Section):
     groups: bool | tuple[str, ...] = False
     """Groups of layers that may get a length of their own: name prefixes, or true for the largest parts."""
 
-    pictures: Count = 10
+    pictures: Count = Field(10, le=MAX_IN_PREVIEW)
     """Seeds that the report shows for the winner, the plain weights and `picture_lengths` lengths."""
-    picture_lengths: Count = 8
+    picture_lengths: Count = Field(8, le=256)
     batch: PositiveCount | None = None
     """Samples generated at once on each device; by default it follows their size."""
 
@@ -118,8 +119,8 @@ class ScoreConfig(Section):
 
     every: Count = 0
     """Samples between scores; 0 is never."""
-    images: Count = 500
+    images: Count = Field(500, le=MAX_HELD)
     """0 measures held-out loss only."""
-    held_out_images: Count = 512
-    final_images: Annotated[PositiveCount, Field(ge=4)] | None = None
+    held_out_images: Count = Field(512, le=MAX_HELD)
+    final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] | None = None
     """For scoring the best point again at the end; by default four times as many as during training."""

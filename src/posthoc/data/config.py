@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from posthoc.data.types import FrameRate
+from posthoc.limits import MAX_FRAMES
 from posthoc.migrations import DataRules
 from posthoc.schema import Bytes, Extended, Name, Section
 from posthoc.units import parse_count
@@ -67,8 +68,12 @@ def _parse_size(value: Any) -> Any:
 
 def _parse_spacing(value: Any) -> tuple[int, int]:
     ends = list(value) if isinstance(value, list | tuple) else [value, value]
-    if len(ends) != 2 or not all(type(end) is int for end in ends) or not 1 <= ends[0] <= ends[1]:
-        raise ValueError(f"{value!r} is neither a step of 1 or more nor a range such as [1, 3].")
+    if (
+        len(ends) != 2
+        or not all(type(end) is int for end in ends)
+        or not 1 <= ends[0] <= ends[1] <= MAX_FRAMES
+    ):
+        raise ValueError(f"{value!r} is neither a step from 1 to {MAX_FRAMES:,} nor a range such as [1, 3].")
     return ends[0], ends[1]
 
 
@@ -298,7 +303,7 @@ class DataConfig(_SetOptions):
 
     resolution: Resolution = None
     channels: Literal[1, 3, 4] | None = None
-    frames: int | None = Field(None, ge=1)
+    frames: int | None = Field(None, ge=1, le=MAX_FRAMES)
     holdout: Annotated[float | HeldOutSplit | Literal["auto"], BeforeValidator(_parse_holdout)] = 0.0
     """Items kept out of training: a share below 1, a count, a split of the data, or `auto` by its size."""
     sets: dict[str, SetConfig] = Field(default_factory=dict)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from posthoc.config.build import build_stored
+from posthoc.storage.stamps import size_of
 from posthoc.tasks.model import Model
 
 
@@ -32,7 +33,7 @@ class Source:
 
     def build(self, values: dict[str, Any]) -> Model:
         """The model of a blueprint that this source holds or implies. Its weights are still to be loaded."""
-        return build_stored(values, self.path, self.open_model)
+        return build_stored(values, self.path, self.open_model, size_of(self.path))
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,6 @@ from posthoc.training.trackers import TensorBoard, WeightsAndBiases, check_track
 from posthoc.training.trainer import Trainer
 
 _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
-_MOST_IN_A_GRID = 4096
 _MOST_WEIGHTS_TO_TIME = 50 * 10**6
 
 
@@ -236,15 +235,6 @@ class Launch:
     def _settle_sampling(self, model: Model, data: Data) -> None:
         """A run that cannot sample yet is still worth training."""
         config = self.config
-        for key, count in (
-            ("preview.count", config.preview.count),
-            ("sweep.pictures", config.sweep.pictures),
-        ):
-            if count > _MOST_IN_A_GRID:
-                raise PosthocError(
-                    f"{key} is {count:,}, and a grid holds at most {_MOST_IN_A_GRID:,} pictures. "
-                    "For more, use `posthoc sample` afterwards."
-                )
         try:
             distributed.together(lambda: model.task.check_sampling(model.settings))
         except PosthocError as error:

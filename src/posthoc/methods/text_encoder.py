@@ -144,7 +144,8 @@ class TextEncoder:
 
     def remembered(self, prompts: Sequence[str]) -> Tensor:
         """Like `encode`, for prompts that recur. Each is encoded alone, so its batch cannot change a bit."""
-        return torch.stack([self._one(prompt, self.model.device) for prompt in prompts])
+        with torch.autocast(self.model.device.type, enabled=False):  # In bfloat16 it cannot stack float16.
+            return torch.stack([self._one(prompt, self.model.device) for prompt in prompts])
 
     def details(self) -> str:
         """What shapes the features beside the weights and the vocabulary: merges, casing, activations."""

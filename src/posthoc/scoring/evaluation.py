@@ -16,6 +16,7 @@ from posthoc.data.sets.views import for_scoring
 from posthoc.data.sources import Data, open_data
 from posthoc.data.types import Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
+from posthoc.limits import MAX_CLIP_FRAMES, MAX_HELD, check_count
 from posthoc.metrics import evaluation
 from posthoc.metrics.condition import condition_key
 from posthoc.metrics.features.default import judge_for
@@ -62,6 +63,8 @@ def evaluate(
     makes the same call.
     """
     count, ref_count = _at_least_two(images, "images"), _at_least_two(ref_images, "ref-images")
+    check_count("--images", count, MAX_HELD)
+    check_count("--frames", frames, MAX_CLIP_FRAMES)
     place, source = distributed.start(device), os.fspath(ref)
     if not isinstance(model, Model) and is_model(model):
         model = load(model, device=device)

@@ -12,6 +12,7 @@ from torch import Tensor
 from posthoc.data.types import Batch
 from posthoc.devices import DTYPES, Precision, autocast, is_sharded
 from posthoc.errors import PosthocError, suggestion
+from posthoc.limits import MAX_FRAMES, check_count
 from posthoc.methods.magnitude import fixed_weights
 from posthoc.methods.pixels import NotFinite
 from posthoc.schema import Section
@@ -184,6 +185,7 @@ class Model:
             raise PosthocError("this model makes images, so it takes no number of frames.")
         if frames < 1:
             raise PosthocError(f"frames is {frames}, but it should be at least 1.")
+        check_count("the number of frames", frames, MAX_FRAMES)
         chosen, condition = self.with_settings(**settings), self._checked(seeds, condition, batch)
         size = batch or self.usual_batch
         parts = [slice(start, start + size) for start in range(0, len(seeds), size)]

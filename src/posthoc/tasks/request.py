@@ -8,6 +8,7 @@ from torch import Tensor
 
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_SAMPLES, check_count
 from posthoc.tasks.base import Task
 from posthoc.tasks.interpolation import interpolated
 from posthoc.tasks.labels import Label, class_numbers, with_prompts
@@ -31,6 +32,7 @@ class SampleRequest:
         """The seed and the condition of each sample, checked. Interpolation adds samples."""
         if len(self.seeds) == 0:
             raise PosthocError("there are no seeds to sample. Give some, as in range(16).")
+        check_count("the number of samples", len(self.seeds) * (1 + (self.interpolate or 0)), MAX_SAMPLES)
         condition = self._subject(task)
         condition |= start_condition(
             task, settings, self.seeds, self.image, self.mask, self.strength, self.noise

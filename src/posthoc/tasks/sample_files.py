@@ -10,6 +10,7 @@ from torch import Tensor
 from posthoc import distributed, media, progress
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, first_few, warn
+from posthoc.limits import MAX_GRID_PIXELS, check_count
 from posthoc.media.images import is_marked
 from posthoc.media.video import FASTEST_GIF
 from posthoc.storage.replacing import check_output, make_way
@@ -45,6 +46,10 @@ class SampleFiles:
                 "--frames, --fps and --format are for video models, and this one makes images."
             )
         kind = (kind or "mp4") if makes_clips else "png"
+        if self.grid:
+            spec = self.model.last.task.spec
+            pixels = len(self.seeds) * spec.height * spec.width
+            check_count("the number of pixels in --grid", pixels, MAX_GRID_PIXELS, "Use --out for so many.")
         self._check_outputs(kind, inputs)
         fps = self._own_rate(kind) if fps is None else fps
         if makes_clips:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from posthoc.devices import Precision
+from posthoc.limits import MAX_IN_PREVIEW
 from posthoc.schema import Count, PositiveCount, Seconds, Section
 
 Std = Annotated[float, Field(gt=0, lt=12**-0.5)]
@@ -83,7 +84,7 @@ class EmaConfig(Section):
 
 
 class PreviewConfig(Periodic):
-    count: PositiveInt = 40
+    count: int = Field(40, gt=0, le=MAX_IN_PREVIEW)
 
 
 class LogConfig(Periodic):

@@ -15,6 +15,7 @@ from posthoc.storage.text import read_json
 
 MAX_LAYERS = 2048
 """Building a model takes time for each layer, even with no memory behind its tensors."""
+MAX_RANK = 8192
 EXPORTED_CODE = "posthoc_sampler"
 """The module of an exported pipeline's sampler. Whoever opens one here gives diffusers the plain class."""
 
@@ -24,6 +25,10 @@ _KERNEL = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _LAYERS = re.compile(r"(.*_)?(n|num)_(.*_)?(layers?|blocks|experts)|.*layers(_per_block)?|depths?")
 # Each of these names a second model, which the library would fetch.
 _OTHER_MODEL = {"backbone", "audio_tokenizer_name_or_path", "shadow_model", "adapters"}
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "diffusion_pytorch_model*")
+_WIDTHS = ("hidden_size", "hidden_sizes", "n_embd", "d_model", "dim", "embed_dim", "block_out_channels")
+_LENGTHS = ("vocab_size", "n_positions", "n_inner", "intermediate_size", "d_ff", "ffn_dim", "num_labels")
+_UNCHECKED_WEIGHTS = 2**26
 _FILES = {"weight_map", "transformers_weights", "configuration_files", "fast_tokenizer_files"}
 
 
@@ -54,9 +59,34 @@ def _check_file(file: Path) -> None:
             raise PosthocError(
                 f"{file} sets {'.'.join(keys)} to {value!r}, {harm}. If you trust the file, change that line."
             )
+    if file.name == "config.json" and isinstance(settings, dict):
+        _check_sizes(file, settings)
     trained_from_text = isinstance(settings, dict) and settings.get("prompt_tuning_init") == "TEXT"
     if trained_from_text and not settings.get("inference_mode"):
         raise PosthocError(f"{file} makes peft fetch a tokenizer. Set its inference_mode to true.")
+
+
+def _check_sizes(file: Path, config: dict[str, Any]) -> None:
+    """The libraries make what a weight file lacks at its stated size, and only then complain."""
+    stored = sum(
+        path.stat().st_size for name in _WEIGHT_FILES for path in file.parent.glob(name) if path.exists()
+    )
+    if not stored:
+        return
+    parts: dict[tuple[str, ...], dict[str, int]] = {}
+    for (*part, key), value in _values(config):
+        if type(value) is int:
+            sizes = parts.setdefault(tuple(part), {})
+            sizes[key] = max(value, sizes.get(key, 0))
+    for sizes in parts.values():
+        width = max(sizes.get(key, 1) for key in _WIDTHS)
+        length = max(sizes.get(key, 1) for key in _LENGTHS)
+        # At the least, a model has one square matrix and one of each length, at two bits a weight.
+        if width * max(width, length) > _UNCHECKED_WEIGHTS + 4 * stored:
+            raise PosthocError(
+                f"{file} states a matrix of {width:,} by {max(width, length):,}, which the "
+                f"{stored:,} bytes of weights beside it cannot hold. Fetch it again, or mend it."
+            )
 
 
 def _values(value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -79,6 +109,8 @@ def _harm(file: str, keys: tuple[str, ...], value: Any) -> str | None:
         return "which would run the folder's own code"
     if type(value) is int and value > MAX_LAYERS and _LAYERS.fullmatch(key):
         return f"and the limit is {MAX_LAYERS:,}"
+    if type(value) is int and value > MAX_RANK and (keys == ("r",) or keys[0] == "rank_pattern"):
+        return f"and the limit for a rank is {MAX_RANK:,}"
     if not isinstance(value, str):
         return None
     if "/" in value and any(map(_KERNEL.fullmatch, keys)):

@@ -97,7 +97,7 @@ def first_layer(net):
     [
         (lambda net: setattr(net, "fourfeats", True), "fourfeats"),
         (lambda net: setattr(net, "margin_size", 3), "another size or other filters"),
-        (lambda net: setattr(net, "lr_width", 10**9), "power of two"),
+        (lambda net: setattr(net, "lr_width", 100), "power of two"),
         (
             lambda net: setattr(first_layer(net), "weight", nn.Parameter(torch.ones(4096, 1))),
             "fewer channels",

@@ -136,7 +136,16 @@ def test_feedback_selects_by_score_or_by_hand_and_trains_again(cli, runs, tmp_pa
     assert not (tmp_path / "pruned/run").exists()
     for seed in (0, 1, 2, 4):
         (tmp_path / f"pruned/candidates/{seed:06d}.png").unlink()
+    (tmp_path / "pruned/selected").mkdir()
+    (tmp_path / "pruned/selected/mine.png").write_text("mine")
     outcome = cli(*command, "--by-hand", "--out", tmp_path / "pruned").ok()
+    assert (tmp_path / "pruned/set-aside/000/selected/mine.png").read_text() == "mine"
     assert selected("pruned") == ["000003.png", "000005.png"]
     assert "2 images" in outcome.out + outcome.err
     assert (tmp_path / "pruned/selected/000003.txt").read_text() == "a 5"
+
+
+@pytest.mark.parametrize("kind", ["text", "style"])
+def test_text_models_train_and_draw_in_bfloat16(runs, kind):
+    run = runs.trained(*getattr(runs, f"{kind}_arguments")(), "train.precision=bf16", "train.samples=24")
+    assert posthoc.load(run).sample([0, 1], prompt="a 1").shape == (2, 1, 8, 8)

@@ -15,6 +15,7 @@ from posthoc.data.types import Batch, Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
 from posthoc.families.diffusion.distill_loss import clipped, distance, log_contrast, student_sigmas
 from posthoc.families.diffusion.task import Diffusion
+from posthoc.limits import MAX_SAMPLES
 from posthoc.methods.editing import Edit, on_levels
 from posthoc.methods.pixels import check_finite
 from posthoc.methods.solvers import euler
@@ -45,7 +46,7 @@ class DistillConfig(Section):
 
 
 class DistillLoss(Section):
-    pairs: PositiveCount = 25_000
+    pairs: PositiveCount = Field(25_000, le=MAX_SAMPLES)
     """How many pictures the teacher draws for the student to learn from."""
     contrast: NonNegativeFloat = 0.2
     """The weight of matching local contrast. It works against blur and grain."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from posthoc.data.readers.listing import MAX_CLASSES
 from posthoc.errors import PosthocError
 from posthoc.families.diffusion.edm_import import edm_blueprint, is_edm, load_edm
 from posthoc.families.importing import Format, Source
@@ -71,6 +72,8 @@ def edm2_blueprint(network: Any, path: Path) -> dict[str, Any]:
             model[ours] = multiple * model.get("channels", 192)
     if arguments:
         raise PosthocError(f"{path} was built with '{min(arguments)}', which our U-Net does not have.")
+    if type(classes) is not int or classes > MAX_CLASSES:
+        raise PosthocError(f"{path} states {classes!r} classes, and the limit is {MAX_CLASSES:,}.")
     names = [str(number) for number in range(classes)]
     data = {"channels": channels, "height": size, "width": size, "classes": names}
     if network.encoder_name in (None, "StandardRGBEncoder"):

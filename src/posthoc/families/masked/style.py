@@ -16,6 +16,7 @@ from posthoc.families.masked.task import Masked, MaskedSettings
 from posthoc.families.masked.uvit import Adapter
 from posthoc.methods.guidance import guide
 from posthoc.methods.sizes import Width
+from posthoc.methods.solvers import Steps
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import weights_fingerprint
@@ -52,7 +53,7 @@ class StyleSettings(Section):
     """The adapter's weight against the base: 0 is the base itself, and 1 the adapter as it was trained."""
     guidance: NonNegativeFloat | None = None
     """The base's weight against the empty prompt. It is constant; by default, the mean of the base's ramp."""
-    steps: PositiveInt | None = None
+    steps: Steps | None = None
     temperature: NonNegativeFloat | None = None
     prompts: tuple[str, ...] = ()
 

@@ -217,10 +217,10 @@ class Masked(Task):
         if self.kind == "none":
             return None
         if "text" in batch:
-            return batch["text"]
+            return batch["text"].float()
         if "caption" not in batch:
-            return self.text.remembered([""]).expand(count, -1, -1)
-        return (self.text.encode if self.main.training else self.text.remembered)(batch["caption"])
+            return self.text.remembered([""]).float().expand(count, -1, -1)
+        return (self.text.encode if self.main.training else self.text.remembered)(batch["caption"]).float()
 
     def cross_entropy(
         self,

@@ -9,6 +9,7 @@ import torch
 from posthoc.data.types import DataSpec
 from posthoc.devices import Precision
 from posthoc.errors import PosthocError, suggestion
+from posthoc.limits import MAX_FEATURE_SIZE, check_count
 from posthoc.metrics.features.extractor import Extractor, Pixels, Settings
 from posthoc.metrics.features.own import OwnCode, OwnFeatures
 from posthoc.metrics.features.pretrained import (
@@ -63,6 +64,7 @@ class FeatureChoice:
         """`spec` is the shape of the reference set."""
         if spec.kind != "pixels":
             raise PosthocError(f"samples are scored against real pictures, and this data holds {spec.kind}.")
+        check_count("the feature size", self.size, MAX_FEATURE_SIZE)
         settings = Settings(self.size, self.weights, self.device, self.precision, self.positions)
         if not isinstance(self.name, str):
             return OwnFeatures(
