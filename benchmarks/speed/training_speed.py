@@ -14,13 +14,13 @@ import torch
 
 from benchmarks.speed.plain_edm2 import PlainDenoiser
 from benchmarks.speed.turns import SIZES, arguments, measure, ratio, report
+from posthoc.allocator import keep_freed_memory
 from posthoc.devices import autocast
 from posthoc.families.diffusion.denoiser import Denoiser
 from posthoc.families.diffusion.objectives import uncertainty_loss, weighted_error
 from posthoc.families.diffusion.unet import UNet, UNetConfig
 from posthoc.launch import Launch
 from posthoc.methods.magnitude import force_weight_norm
-from posthoc.training.allocator import keep_freed_memory
 from posthoc.training.journal import Listener
 
 ADAM = {"lr": 0.01, "betas": (0.9, 0.99)}

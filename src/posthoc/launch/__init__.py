@@ -14,6 +14,7 @@ import torch
 
 import posthoc
 from posthoc import distributed, progress
+from posthoc.allocator import keep_freed_memory
 from posthoc.assembly import build_averagers, build_stepper
 from posthoc.config.build import build_model
 from posthoc.config.files import Overrides, chosen_keys, config_path, load_values
@@ -41,7 +42,6 @@ from posthoc.storage.atomic import write_json, write_text
 from posthoc.tasks.capabilities import HasTeacher
 from posthoc.tasks.model import Model
 from posthoc.tasks.previews import Previews
-from posthoc.training.allocator import keep_freed_memory
 from posthoc.training.display import TrainingDisplay
 from posthoc.training.folder import RunFolder
 from posthoc.training.hooks import Hook

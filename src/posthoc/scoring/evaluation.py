@@ -128,8 +128,7 @@ def _at_least_two(text: int | str | None, flag: str) -> int | None:
 
 
 def open_images(name: str, resolution: Any, frames: int | None, labels: bool = False) -> Dataset:
-    # Each image is read once, so none is kept in memory.
-    values = {"path": name, "resolution": resolution, "frames": frames, "labels": labels, "memory": 0}
+    values = {"path": name, "resolution": resolution, "frames": frames, "labels": labels}
     try:
         return for_scoring(open_data(DataConfig.parse(values), adjustable=False).reference)
     except PosthocError:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from posthoc.allocator import keep_freed_memory
 from posthoc.data.types import Batch
 from posthoc.devices import DTYPES, Precision, autocast, is_sharded
 from posthoc.errors import PosthocError, suggestion
@@ -25,7 +26,6 @@ from posthoc.tasks.model_folder import write_model
 from posthoc.tasks.pictures import Pictures
 from posthoc.tasks.request import SampleRequest
 from posthoc.tasks.streaming import stream
-from posthoc.training.allocator import keep_freed_memory
 
 _THEN = "then."
 _USUAL_FPS = 25

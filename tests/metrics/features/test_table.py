@@ -54,7 +54,7 @@ def test_inception_loads_a_file_through_torch_fidelity(tmp_path, monkeypatch, in
         spec_of((3, 32, 32))
     )
     images = pixels(1, 3, 32, 32)
-    assert torch.equal(extractor(images), network(images)[0])
+    torch.testing.assert_close(extractor(images), network(images)[0], rtol=1e-3, atol=1e-12)
     assert extractor.title == "FID (inception)"
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from posthoc.allocator import keep_freed_memory
 from posthoc.data.types import DataSpec
 from posthoc.devices import Precision, to_device
 from posthoc.errors import PosthocError
@@ -73,6 +74,8 @@ class Extractor(ABC):
 
     def __call__(self, samples: Tensor) -> Tensor:
         """float32 (N, features) on the CPU."""
+        if self.device.type == "cpu":
+            keep_freed_memory()
         with torch.no_grad(), computing_in(self.precision, self.device):
             parts = [
                 self.extract(with_channels(to_device(part, self.device), self.spec.channels)).float()

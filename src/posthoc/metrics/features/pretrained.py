@@ -169,7 +169,6 @@ class Inception(Extractor):
 
     name = "inception"
     distance_name = "FID"
-    batch = 64
 
     def __init__(self, spec: DataSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
@@ -188,6 +187,15 @@ class Inception(Extractor):
             raise PosthocError(
                 f"{source} does not hold the FID Inception's weights. They are at {library.URL_INCEPTION_V3}"
             ) from error
+        # The same arithmetic in half the time: each normalisation is folded into its convolution.
+        for layer in self.network.modules():
+            if isinstance(layer, library.BasicConv2d):
+                layer.conv, layer.bn = (
+                    torch.nn.utils.fuse_conv_bn_eval(layer.conv, layer.bn),
+                    torch.nn.Identity(),
+                )
+        self.network.to(memory_format=torch.channels_last)
+        self.batch = 4 if self.device.type == "cpu" else 64
         self._hash = weights_hash({name: t for name, t in tensors.items() if t.is_floating_point()})
 
     def describe(self) -> dict[str, Any]:
