@@ -74,13 +74,13 @@ def main(run, overrides, repeats, names):
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     sweep = RunSweep(open_run(run, overrides))
     sweep.prepare(Workplace(None, None))
-    trials, plan = sweep.trials, sweep.plan()
+    evaluator, plan = sweep.evaluator, sweep.plan()
     table = []
     for name in names:
         began, scores = time.process_time(), []
         for seed in range(repeats):
-            search = Search(plan.space, trials.measure, plan.budget, PROPOSERS[name](plan.space, seed))
-            scores.append(next(trials.final([search.run().roles[CHOICE]])).value)
+            search = Search(plan.space, evaluator.measure, plan.budget, PROPOSERS[name](plan.space, seed))
+            scores.append(next(evaluator.final([search.run().roles[CHOICE]])).value)
         seconds = (time.process_time() - began) / repeats
         table.append(
             [name, f"{statistics.mean(scores):.3g}", " ".join(f"{x:.3g}" for x in scores), f"{seconds:.0f}"]

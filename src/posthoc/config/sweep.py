@@ -76,6 +76,8 @@ class SweepConfig(Section):
     guidance: Annotated[tuple[NonNegativeFloat, ...], Field(min_length=1)] | None = None
     options: dict[str, tuple[int | float | str, ...]] = Field(default_factory=dict)
     """Values to try for any sampler setting, in place of those that the task suggests."""
+    fit: bool = True
+    """Whether a denoising model's cheaper samplers are fitted to its best one."""
     guide: Location | None = None
     """A separate model to guide by."""
     autoguidance: bool = True

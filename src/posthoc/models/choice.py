@@ -19,8 +19,10 @@ from posthoc.units import format_calls
 
 SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
 GUARD_NOTES = {
-    "agreement": "follows its class or prompt less often than the plain or tracked weights do",
+    "agreement": "follows its class or prompt less often than a baseline does",
     "copies": "makes near-copies of its training images",
+    "detail": "is more blurred than the usual guided sampler",
+    "second_judge": "is behind the usual guided sampler by the second judge",
 }
 
 
@@ -50,6 +52,8 @@ class Curve(Section):
     """From the sweep's folder."""
     sample: dict[str, Any]
     guide_model: str | None = None
+    fitted: dict[str, Any] = Field(default_factory=dict)
+    """The curve's fitted samplers, by their calls. Its rows only name them."""
     curve: list[_Row] = Field(min_length=1)
     """Rising in calls and in quality. The last is the winner."""
 
@@ -80,5 +84,8 @@ class Curve(Section):
         guide: Point | Model | None = row.guide.point() if row.guide else None
         if self.guide_model and row.settings.get("guidance", 1) != 1:
             guide = open_guide(self.guide_model)
-        model = run.model(row.point(), guide, **self.sample | row.settings)
+        settings = self.sample | row.settings
+        if "fitted" in row.settings:
+            settings["fitted"] = self.fitted.get(str(row.calls), row.settings["fitted"])
+        model = run.model(row.point(), guide, **settings)
         return replace(model, origin=model.origin | {"groups": row.groups})

@@ -8,16 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, first_line, require
 from posthoc.models.run import placed
 from posthoc.seeding import Noise, numpy_normal
+from posthoc.tasks.capabilities import DrawsFromNoise
 from posthoc.tasks.model import Model
 from posthoc.tasks.standalone import check_alone
 
@@ -28,17 +27,6 @@ _LARGEST_ONNX_FILE = 1536 * 2**20
 """Bytes of weights, with room for the graph. ONNX cannot hold more than 2 GiB in one file."""
 _TRACES = ("stack_trace", "nn_module_stack", "source_fn_stack", "from_node")
 """What torch keeps of where each operation came from, the paths of source files among it."""
-
-
-@runtime_checkable
-class DrawsFromNoise(Protocol):
-    """A task whose picture follows from one draw of noise and its condition."""
-
-    def first_noise(self) -> tuple[str, tuple[int, ...]]:
-        """That draw's name and shape."""
-
-    def from_noise(self, start: Tensor, condition: Batch, settings: Any) -> Tensor:
-        """uint8 pictures, by tensor operations alone."""
 
 
 def _drawing(model: Model) -> DrawsFromNoise:

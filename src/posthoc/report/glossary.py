@@ -25,6 +25,9 @@ _TERMS = {
     "the model's own without its class or prompt. 1 is off. A guided step costs two calls.",
     "guidance_interval": "The noise levels between which guidance is on.",
     "guide": "The weaker model for guidance: the same run, earlier in training (autoguidance).",
+    "fitted": "A sampler whose steps were fitted to the best expensive setting, so that it draws nearly the "
+    "same pictures in fewer calls. The numbers are its noise levels. A guided step costs two calls.",
+    "contrast": "A factor on the finished picture, which makes a nearly black or white background pure.",
     "temperature": "How much chance there is in the choice of tokens.",
     "style_guidance": "How far each step is pushed from the base model toward the style.",
     "per group": "Some groups of layers have a length of their own.",

@@ -94,7 +94,7 @@ class Panel:
         return self.scorer.judge_by(extractor, count) if extractor else None
 
     def judges(self, final: bool) -> list[Judge]:
-        """The second has no say. It only comments on the finalists."""
+        """With `final`, the second too."""
         if self.by_loss:
             return []
         return [self.judge, self.second] if final and self.second else [self.judge]
@@ -179,7 +179,7 @@ class Panel:
         if self.second:
             figures[SECOND] = {
                 "title": f"second judge: {self.metric.title(self.second.reference, self.second.extractor)}",
-                "meaning": "The same score through another network, which had no say in the choice.",
+                "meaning": "The same score through another network. The search went by the mean of the two.",
                 "is_share": False,
             }
         return figures

@@ -131,7 +131,7 @@ class Scorer:
         self._model, self._task = model, model.task
         self.data = real if isinstance(real, Data) else None
         self.real = real_items(real) if isinstance(real, Data) else real
-        self._batch = batch or model.usual_batch
+        self.batch = batch or model.usual_batch
         self._encoded_conditions = lru_cache(16)(self._encode_conditions)
 
     @cached_property
@@ -204,7 +204,7 @@ class Scorer:
         return torch.cat([samples for _, samples in model.batches(seeds, self.condition(seeds), len(seeds))])
 
     def pictures(self, model: Model, seeds: Sequence[int]) -> Tensor:
-        return distributed.spread(seeds, lambda part: self._draw(model, part), self._batch, "pictures")
+        return distributed.spread(seeds, lambda part: self._draw(model, part), self.batch, "pictures")
 
     def colours(self, model: Model, seeds: Sequence[int], frames: int) -> Tensor:
         """Each seed's colour similarity over so many frames, which are drawn a segment at a time."""
@@ -212,7 +212,7 @@ class Scorer:
         def work(part: Sequence[int]) -> Tensor:
             return colour_similarity(model.segments(part, frames, self.condition(part), len(part)))
 
-        return distributed.spread(seeds, work, self._batch, "colours of samples")
+        return distributed.spread(seeds, work, self.batch, "colours of samples")
 
     def features(self, model: Model, seeds: Sequence[int], *judges: Judge, lenient: bool = False) -> Tensor:
         """A row for each seed, with one judge's features after another's.
@@ -226,7 +226,7 @@ class Scorer:
                 return torch.cat([judge(samples) for judge in judges], 1)
             return torch.full((len(part), sum(judge.width for judge in judges)), torch.nan)
 
-        return distributed.spread(seeds, work, self._batch, "samples")
+        return distributed.spread(seeds, work, self.batch, "samples")
 
     def _labelled(self, features: Tensor, seeds: range, reference: Reference) -> Samples:
         samples = Samples(features, self._encoded_conditions(seeds))
@@ -239,7 +239,7 @@ class Scorer:
         samples = self._labelled(rows[:, :width], seeds, judge.reference)
         if judge.thumbnails is None:
             return replace(samples, looks=judge.looks(rows))
-        real = self.pairs.rows(judge, seeds, self._batch)
+        real = self.pairs.rows(judge, seeds, self.batch)
         by_features = Answers(rows[:, :width], real[:, :width], float(moments.covariance.trace()))
         by_thumbnails = Answers(rows[:, width:], real[:, width:], self.pairs.thumbnail_spread)
         return replace(samples, answers=(by_features, by_thumbnails))
@@ -275,4 +275,4 @@ class Scorer:
         def work(part: Sequence[int]) -> Tensor:
             return torch.as_tensor(self._losses(model, items, part)).detach().float().cpu()
 
-        return distributed.spread(draws, work, self._batch, "held-out loss")
+        return distributed.spread(draws, work, self.batch, "held-out loss")

@@ -23,6 +23,9 @@ _STEADY_SAMPLES = 40
 """With fewer samples a trial, noise costs more than further trials gain."""
 _BATCHES = 8
 """After the opening. Each is one pass over the snapshots."""
+_BATCHES_A_TURN = 2
+_TURNS, _CONTROLS_SHARE = _BATCHES // _BATCHES_A_TURN, 0.1
+"""The seeds change so many times, unless scoring the control on each would take more than this share."""
 _CHEAPER_EVERY = 3
 """One trial in so many is made at a lower cost."""
 _COST_LEVELS = (2, 4, 8)
@@ -35,6 +38,8 @@ _LEAST_GROWTH = 1.25
 
 Measure = Callable[[Sequence[Candidate], int], Iterable[Outcome]]
 """Each candidate's outcome on the first so many shared samples. More samples extend fewer."""
+FreshMeasure = Callable[[Sequence[Candidate], range], Iterable[Outcome]]
+"""Each candidate's outcome on these numbers of other samples, which `Measure` never uses."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,16 @@ class Search:
     """
 
     def __init__(
-        self, space: Space, measure: Measure, budget: Budget, proposer: Proposer | None = None
+        self,
+        space: Space,
+        measure: Measure,
+        budget: Budget,
+        proposer: Proposer | None = None,
+        fresh: FreshMeasure | None = None,
     ) -> None:
+        """With `fresh`, the first round changes its seeds as it goes, and so cannot learn their luck."""
+        self._fresh, self._spent_afresh = fresh, 0
+        self._luck: dict[int, float] = {}
         self.space, self.budget, self._measure = space, budget, measure
         self._proposer = proposer or Proposer(space)
         self.rounds: dict[int, dict[Candidate, Outcome]] = {}
@@ -78,7 +91,7 @@ class Search:
 
     @property
     def spent(self) -> int:
-        return sum(self._sizes.values())
+        return sum(self._sizes.values()) + self._spent_afresh
 
     def run(self) -> Shortlist[Candidate]:
         """Its choice, cheaper finalists, one with lengths for groups, and the space's baselines."""
@@ -137,11 +150,12 @@ class Search:
     def race(self, entrants: Sequence[Candidate], size: int, limit: int) -> Candidate:
         """Halve the `entrants`, who come best first, and double their samples, until `limit` is spent."""
         count = 2
-        while self._race_cost(count + 1, size) <= limit - self.spent and count < len(entrants):
+        while count < len(entrants) and self._race_cost(entrants[: count + 1], size) <= limit - self.spent:
             count += 1
         leaders = list(entrants[:count])
         while len(leaders) > 1:
-            affordable = size + (limit - self.spent) / len(leaders)
+            paid = sum(min(size, self._sizes.get(one, 0)) for one in leaders)
+            affordable = (paid + limit - self.spent) / len(leaders)
             larger = self.budget.size(affordable if len(leaders) == 2 else min(2 * size, affordable))
             if larger < _LEAST_GROWTH * size:
                 break
@@ -151,9 +165,9 @@ class Search:
             size, leaders = larger, ranked[: math.ceil(len(ranked) / 2)]
         return leaders[0]
 
-    @staticmethod
-    def _race_cost(count: int, size: int) -> int:
-        cost = 0
+    def _race_cost(self, entrants: Sequence[Candidate], size: int) -> int:
+        # One that was scored on fresh seeds has no samples to extend.
+        cost, count = sum(size for one in entrants if one not in self._sizes), len(entrants)
         while count > 1:
             cost, count, size = cost + count * size, math.ceil(count / 2), 2 * size
         return cost
@@ -192,13 +206,14 @@ class Search:
             opening = self._new(islice(self._proposer.opening(), _TRIES + count), at_first)
             self._try(opening, size)
             batch = math.ceil((count - len(opening)) / _BATCHES)
-            costs = cycle(self._costs())
+            costs, batches = cycle(self._costs()), 0
             while self.values and (left := count - len(self.values)) > 0 and not self.budget.expired():
                 wanted = list(islice(costs, min(batch, left)))
                 # Rank 0 proposes for all, since ranks could differ in the last digit.
                 if not (found := distributed.on_rank0(partial(self._proposed, wanted, size))):
                     break
-                self._try(dict(zip(map(self._made, found), found, strict=True)), size)
+                turn, batches = 1 + batches // _BATCHES_A_TURN, batches + 1
+                self._try(dict(zip(map(self._made, found), found, strict=True)), size, turn)
         if not self.values:
             raise PosthocError(
                 f"no setting that the sweep may try costs at most {self.space.most_calls} calls. "
@@ -241,9 +256,36 @@ class Search:
             found |= self._new(islice(proposals, _TRIES), 1, found)
         return list(found.values())
 
-    def _try(self, found: Mapping[Candidate, Values], size: int) -> None:
-        self.score(list(found), size)
+    def _try(self, found: Mapping[Candidate, Values], size: int, turn: int = 0) -> None:
+        if turn and self._changes_seeds(size):
+            self._score_afresh(list(found), size, turn)
+        else:
+            self.score(list(found), size)
         self.values |= {one: values for one, values in found.items() if one in self.rounds.get(size, ())}
+
+    def _changes_seeds(self, size: int) -> bool:
+        return self._fresh is not None and _CONTROLS_SHARE * self.budget.total >= _TURNS * size
+
+    def _score_afresh(self, candidates: Sequence[Candidate], size: int, turn: int) -> None:
+        """Add them to the first round, on this turn's seeds.
+
+        The round's first candidate is scored on those too. What it gains or loses by them is taken out.
+        """
+        assert self._fresh
+        outcomes, numbers = self.rounds[size], range(turn * size, (turn + 1) * size)
+        if turn not in self._luck:
+            control = next(iter(outcomes))
+            (again,) = self._fresh([control], numbers)
+            luck = again.value - outcomes[control].value
+            self._luck[turn] = luck if math.isfinite(luck) else 0.0
+            self._spent_afresh += size
+        for candidate, outcome in zip(candidates, self._fresh(candidates, numbers), strict=True):
+            score = replace(outcome.score, value=outcome.score.value - self._luck[turn])
+            outcomes[candidate] = replace(outcome, score=score)
+            self._spent_afresh += size
+            self._bar.advance(self.spent - self._bar.done)
+            if self.budget.expired():
+                return
 
     def _with_groups(self, winner: Candidate, size: int) -> Candidate:
         """Try a shorter and a longer length for one group after another, on the first round's size."""
@@ -252,6 +294,9 @@ class Search:
             return winner
         steps = {axis.value(axis.place(winner.point.std) + step) for step in (-_GROUP_STEP, _GROUP_STEP)}
         others = sorted(std for std in steps - {winner.point.std} if isinstance(std, float))
+        if self.space.groups and self._luck and winner in self._sizes:
+            # Its rivals will have the shared seeds, which its race has drawn already.
+            (self.rounds[size][winner],) = self._measure([winner], size)
         for group in self.space.groups:
             points = [replace(best.point, groups=(*best.point.groups, (group, std))) for std in others]
             if self.spent + size * len(points) <= self.budget.total:

@@ -46,7 +46,8 @@ class Proposer:
         self._free = [axis for axis in space.axes if axis.is_free]
 
     def opening(self) -> Iterator[Values]:
-        """The usual settings; then for each choice of kinds, values ever further from the ranges' middles."""
+        """Known and usual settings; then for each choice of kinds, values ever further from the middles."""
+        yield from self.space.known_good.values()
         usual = {
             axis.name: axis.nearest(self.space.usual[axis.name])
             for axis in self.space.axes

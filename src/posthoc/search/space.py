@@ -12,6 +12,7 @@ from posthoc.ema.point import Point, in_group
 from posthoc.ema.profiles import PLAIN
 from posthoc.errors import PosthocError, suggestion
 from posthoc.report.record import Kind, Role
+from posthoc.schema import Section
 from posthoc.tasks.settings import Range
 from posthoc.units import format_count
 
@@ -22,6 +23,7 @@ Values = dict[str, Any]
 
 _LENGTHS = Range(0.025, 0.25, log=True, limits=(0.005, 0.28))
 _DIGITS = 2
+_WITHOUT_EFFECT = (("guidance", 1), ("contrast", 1))
 _MOST_GROUPS, _SMALLEST_GROUP, _LARGEST_GROUP = 4, 0.02, 0.8
 
 
@@ -49,14 +51,22 @@ class Candidate:
 
     def record(self) -> dict[str, Any]:
         guide = self.guide and {"std": self.guide.std, "at": self.guide.at}
-        settings = {name: list(value) if isinstance(value, tuple) else value for name, value in self.options}
+        settings = {name: _plain(value) for name, value in self.options}
         return {**self.point.record(), "settings": settings, "guide": guide, "calls": self.calls}
 
     def __str__(self) -> str:
-        shown = [(name, value) for name, value in self.options if (name, value) != ("guidance", 1)]
+        shown = [(name, value) for name, value in self.options if (name, value) not in _WITHOUT_EFFECT]
         settings = [f"{name} {_text(value)}" for name, value in shown if value is not None]
+        if fitted := self.settings.get("fitted"):
+            settings = [str(fitted)]
         weights = self.other or str(self.point)
         return ", ".join([weights, *settings, *([f"guide {self.guide}"] if self.guide else [])])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Section):
+        return value.model_dump(mode="json")
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _text(value: Any) -> str:
@@ -144,6 +154,8 @@ class Space:
     plain_times: tuple[int, ...] = ()
     groups: tuple[str, ...] = ()
     most_calls: int | None = None
+    known_good: Mapping[str, Values] = field(default_factory=dict)
+    """Values to try before any others, by their titles."""
 
     def axis(self, name: str) -> Axis | None:
         return next((axis for axis in self.axes if axis.name == name), None)

@@ -94,6 +94,18 @@ class DrawsOwnNoise(ABC):
         """The unit noise that these seeds start from."""
 
 
+class DrawsFromNoise(ABC):
+    """A task whose picture follows from one draw of noise, so that it can be exported as one program."""
+
+    @abstractmethod
+    def first_noise(self) -> tuple[str, tuple[int, ...]]:
+        """The name and the shape of that draw from `task.noise(seeds).normal`."""
+
+    @abstractmethod
+    def from_noise(self, start: Tensor, condition: Batch, settings: Any) -> Tensor:
+        """uint8 pictures, by tensor operations alone and at any batch size."""
+
+
 class Scalable(ABC):
     """A task with a sampler setting that changes its weights, as a LoRA's scale does."""
 

@@ -13,8 +13,8 @@ from posthoc.weights.tensors import write_tensors
 if TYPE_CHECKING:
     from posthoc.tasks.model import Model
 
-MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 3
-_UNCHAINED_VERSION = 2
+MODEL_FORMAT, MODEL_VERSION = "posthoc-model", 4
+_SETTINGS_OF_VERSION_4 = ("fitted", "contrast", "inner_guidance")
 
 
 def weights_file(task: Task, network: str) -> str:
@@ -23,6 +23,13 @@ def weights_file(task: Task, network: str) -> str:
 
 def is_model_folder(folder: Path) -> bool:
     return config_in(folder).get("format") == MODEL_FORMAT
+
+
+def _version(model: "Model") -> int:
+    """The oldest that can hold this model, so that older releases open all that they can."""
+    if model.settings.model_dump().keys() & _SETTINGS_OF_VERSION_4:
+        return 4
+    return 3 if model.then else 2
 
 
 def write_model(model: "Model", folder: str | os.PathLike[str]) -> None:
@@ -36,7 +43,7 @@ def write_model(model: "Model", folder: str | os.PathLike[str]) -> None:
             model.then.save(partial / "then")
         description = {
             "format": MODEL_FORMAT,
-            "version": MODEL_VERSION if model.then else _UNCHAINED_VERSION,
+            "version": _version(model),
             **model.blueprint,
             "sample": model.settings.model_dump(mode="json"),
             "precision": model.precision,

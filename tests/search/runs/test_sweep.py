@@ -236,7 +236,7 @@ def test_a_separate_guide_is_searched(cli, run, tmp_path):
     assert {row["settings"]["guidance"] for row in record["rounds"][0]} == {1, 3}
     sweep = RunSweep(open_run(run, [f"sweep.guide={tmp_path / 'weak'}"]))
     sweep.prepare(Workplace(None, None))
-    guided = sweep.trials.model(Candidate(Point(0.1, 1536), (("guidance", 3.0),))).sample(range(4))
+    guided = sweep.evaluator.model(Candidate(Point(0.1, 1536), (("guidance", 3.0),))).sample(range(4))
     assert torch.equal(guided, load(run, std=0.1, guide=tmp_path / "weak").sample(range(4), guidance=3))
 
 

@@ -23,7 +23,7 @@ from posthoc.schema import Location, PositiveCount, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import digest
 from posthoc.tasks.base import Setup, Task
-from posthoc.tasks.capabilities import HasTeacher, SizedBySettings
+from posthoc.tasks.capabilities import DrawsFromNoise, HasTeacher, SizedBySettings
 from posthoc.tasks.model import Model
 from posthoc.tasks.pictures import pasted
 from posthoc.training.optimizers import OptimizerConfig
@@ -81,7 +81,7 @@ def _described(spec: DataSpec) -> str:
     return f"{spec.channels}-channel {spec.kind} of {spec.height}x{spec.width}{sources}{labels}"
 
 
-class Distill(Task, HasTeacher, SizedBySettings):
+class Distill(Task, DrawsFromNoise, HasTeacher, SizedBySettings):
     """The teacher stays out of `networks`. It draws its pictures before the first step, and is let go."""
 
     ModelConfig = DistillConfig
@@ -127,7 +127,8 @@ class Distill(Task, HasTeacher, SizedBySettings):
 
     def _as_teacher(self, teacher: Model) -> Model:
         # With churn a picture would not follow from its first noise, which is all that the student sees.
-        return teacher.with_settings(**self.model.teacher_settings | {"churn": 0})
+        teacher = teacher.with_settings(**self.model.teacher_settings)
+        return teacher.with_settings(churn=0) if dict(teacher.settings)["churn"] else teacher
 
     def _facts_of(self, teacher: Model) -> StudentFacts:
         settings: Any = teacher.settings
@@ -135,7 +136,8 @@ class Distill(Task, HasTeacher, SizedBySettings):
         squares = sum(float(weight.float().square().sum()) for weight in weights)
         return StudentFacts(
             teacher_hash=teacher.fingerprint(),
-            blueprint=teacher.blueprint | {"sample": settings.model_dump(mode="json")},
+            blueprint=teacher.blueprint
+            | {"sample": settings.model_dump(mode="json", exclude={*settings.added})},
             sigmas=tuple(student_sigmas(self.model.calls, settings.sigmas()[0], self.model.middle_sigma)),
             weight_size=(squares / sum(weight.numel() for weight in weights)) ** 0.5,
         )

@@ -1,12 +1,13 @@
 """The sampler's settings, and the guided prediction that each of its steps takes."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 from torch import Tensor, nn
 
+from posthoc.methods.fitting.stored import Fitted
 from posthoc.methods.guidance import guide
 from posthoc.methods.solvers import SolverConfig
 from posthoc.schema import Extended, Location
@@ -16,7 +17,7 @@ _SHAPES_ARE_SETTLED = 0.25
 
 
 class DiffusionSettings(SolverConfig, Extended):
-    added: ClassVar[tuple[str, ...]] = ("inner_guidance",)
+    added: ClassVar[tuple[str, ...]] = ("inner_guidance", "contrast", "fitted")
     guidance: NonNegativeFloat = 1.0
     guidance_interval: tuple[NonNegativeFloat, PositiveFloat] | None = None
     """The noise levels between which guidance is on (Kynkaanniemi et al. 2024)."""
@@ -24,12 +25,28 @@ class DiffusionSettings(SolverConfig, Extended):
     """The weight of guidance by `model.inner_guide`, which costs no call. 1 is off."""
     vae: Location | None = None
     """Decodes a latent model's samples in place of `model.vae`."""
+    contrast: float = Field(1.0, ge=0.5, le=2)
+    """A factor on the result. Just above 1, it turns a background that is nearly black or white into that."""
+    fitted: Fitted | None = None
+    """A sampler from a sweep, in place of the solver. The other settings are those that it was fitted to."""
 
     @model_validator(mode="after")
     def _interval_ordered(self) -> Self:
         if self.guidance_interval and self.guidance_interval[0] >= self.guidance_interval[1]:
             raise ValueError("guidance_interval must run from the lower noise level to the higher.")
         return self
+
+    def replace(self, **changes: Any) -> Self:
+        """Whoever sets the solver, its steps or the guidance gets the solver, and not the fitted sampler."""
+        if changes.keys() & {*SolverConfig.model_fields, "guidance", "guidance_interval"}:
+            changes = {"fitted": None, **changes}
+        return super().replace(**changes)
+
+    @property
+    def calls(self) -> int:
+        if self.fitted:
+            return self.fitted.calls
+        return sum(1 if self.guidance_at(sigma) == 1 else 2 for sigma in self.visited_sigmas())
 
     def guidance_at(self, sigma: float) -> float:
         low, high = self.guidance_interval or (0, sigma)
@@ -70,6 +87,10 @@ class Predictions:
         outputs = joined(torch.cat([x, x]), sigma)
         count = x.shape[0]
         return outputs[:count], outputs[count:]
+
+    def needed(self, x: Tensor, sigma: float, is_guided: bool) -> tuple[Tensor, Tensor | None]:
+        """For a fitted sampler, which weighs the two itself."""
+        return self.both(x, sigma) if is_guided else (self.main(x, sigma), None)
 
     def guided(self, x: Tensor, sigma: float, weight: float) -> Tensor:
         """weaker + weight (main - weaker). At weight 1 that is the main prediction, for one call."""

@@ -21,6 +21,7 @@ from posthoc.families.diffusion.sampling import Conditioned, DiffusionSettings, 
 from posthoc.families.diffusion.sources import as_channels, fold
 from posthoc.methods.corruption import corrupt
 from posthoc.methods.editing import Denoise, Edit, edited
+from posthoc.methods.fitting import steps as fitted_steps
 from posthoc.methods.latents import LatentSpace
 from posthoc.methods.magnitude import force_weight_norm
 from posthoc.methods.pixels import from_pixels, to_pixels
@@ -28,7 +29,7 @@ from posthoc.methods.solvers import solve
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
-from posthoc.tasks.capabilities import SizedBySettings
+from posthoc.tasks.capabilities import DrawsFromNoise, SizedBySettings
 from posthoc.tasks.labels import label_vectors
 from posthoc.tasks.pictures import edit_of, pasted
 from posthoc.tasks.settings import Range, SearchSpace
@@ -39,7 +40,7 @@ _FEWEST_MEASURED, _MOST_MEASURED, _MEASURED_NUMBERS = 32, 2048, 2**24
 """The pictures whose spectrum is measured, and the numbers that they should hold at most."""
 
 
-class Diffusion(Task, SizedBySettings):
+class Diffusion(Task, DrawsFromNoise, SizedBySettings):
     """EDM2, unless `model.architecture` or `loss.objective` name another network or objective.
 
     If the data has sources, the network gets each as further input channels. A subclass that lays out its
@@ -187,7 +188,7 @@ class Diffusion(Task, SizedBySettings):
         return bool((self.label_dim and self.objective.label_dropout) or self.objective.source_dropout)
 
     def calls(self, settings: DiffusionSettings) -> int:
-        return sum(1 if settings.guidance_at(sigma) == 1 else 2 for sigma in settings.visited_sigmas())
+        return settings.calls
 
     def search_space(self) -> SearchSpace:
         guidance = (
@@ -199,11 +200,12 @@ class Diffusion(Task, SizedBySettings):
         return {
             "solver": tuple(self.SampleConfig.solvers),
             "steps": Range(2, 32, log=True, limits=(1, 256)),
-            "sigma_min": Range(0.02, 0.2, log=True, limits=(0.002, 2.0), with_calls=-1.1).scaled(scale),
+            "sigma_min": Range(0.015, 0.15, log=True, limits=(0.002, 2.0), with_calls=-1.1).scaled(scale),
             "sigma_max": Range(5.0, 60.0, log=True, limits=(1.5, 160.0), with_calls=0.6).scaled(scale),
             "rho": Range(2.0, 9.0, log=True, limits=(1.0, 20.0)),
             "guidance_interval": Range(0.8, 20.0, log=True, limits=(0.2, 160.0)).scaled(scale),
             **guidance,
+            **({} if self.latents or self.source_shape else {"contrast": (1.0, 1.02, 1.05)}),
         }
 
     def conditioned(self, condition: Batch, count: int) -> Conditioned:
@@ -293,7 +295,11 @@ class Diffusion(Task, SizedBySettings):
 
         if edit and noise:
             return self._edited(denoise, start, edit, settings, noise)
-        return solve(denoise, start, settings, noise)
+        if settings.fitted:
+            x = fitted_steps.sample(settings.fitted.model_dump(), predictions.needed, start)
+        else:
+            x = solve(denoise, start, settings, noise)
+        return x if settings.contrast == 1 else x * settings.contrast
 
     def _edited(
         self, denoise: Denoise, start: Tensor, edit: Edit, settings: DiffusionSettings, noise: Noise

@@ -20,7 +20,7 @@ from posthoc.methods.sizes import Width
 from posthoc.schema import Section
 from posthoc.seeding import Noise
 from posthoc.tasks.base import Setup, Task
-from posthoc.tasks.capabilities import LeadsClips
+from posthoc.tasks.capabilities import DrawsFromNoise, LeadsClips
 from posthoc.tasks.labels import label_vectors
 from posthoc.training.optimizers import OptimizerConfig
 from posthoc.training.phase import Phase, Step
@@ -45,7 +45,7 @@ class VideoGanConfig(GanConfig):
     """Parts of the picture that slide over the rest, each on its own path."""
 
 
-class Gan(Task):
+class Gan(Task, DrawsFromNoise):
     ModelConfig: ClassVar[type[Section]] = GanConfig
     LossConfig = AdversarialLoss
     sampled = ("generator",)

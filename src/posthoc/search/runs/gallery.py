@@ -13,7 +13,7 @@ from posthoc.report.record import Kind
 from posthoc.report.sections import Gallery
 from posthoc.scoring.real_pictures import asked_of, real_images
 from posthoc.scoring.realism import closest_pictures
-from posthoc.search.runs.trials import Trials
+from posthoc.search.runs.evaluator import Evaluator
 from posthoc.search.space import LENGTH, Candidate, Space
 from posthoc.search.sweep import Verdict
 from posthoc.units import format_calls, format_count, format_seconds
@@ -47,8 +47,8 @@ def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
     return facts
 
 
-def gallery_of(trials: Trials, space: Space, verdict: Verdict[Candidate]) -> Gallery:
-    config, scorer, winner = trials.panel.config, trials.panel.scorer, verdict.winner
+def gallery_of(evaluator: Evaluator, space: Space, verdict: Verdict[Candidate]) -> Gallery:
+    config, scorer, winner = evaluator.panel.config, evaluator.panel.scorer, verdict.winner
     if not config.pictures:
         return Gallery()
     sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}
@@ -64,20 +64,22 @@ def gallery_of(trials: Trials, space: Space, verdict: Verdict[Candidate]) -> Gal
         },
         "The winner's settings at other EMA lengths": _other_lengths(winner, space, config.picture_lengths),
     }
-    drawn = trials.pictures(list({one: 0 for row in shown.values() for one in row.values()}), config.pictures)
+    drawn = evaluator.pictures(
+        list({one: 0 for row in shown.values() for one in row.values()}), config.pictures
+    )
     sections = {
         title: {caption: drawn[one] for caption, one in rows.items()} for title, rows in shown.items()
     }
-    asked = asked_of(scorer, config.pictures, trials.run.template.task.spec.classes)
+    asked = asked_of(scorer, config.pictures, evaluator.run.template.task.spec.classes)
     if (real := real_images(scorer, config.pictures)) is not None:
         first = next(iter(sections))
         sections[first] = {"real images": real, **sections[first]}
         if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
             sections[first] = {"sources": shown_like(sources, real), **sections[first]}
-    if not trials.panel.by_loss:
-        rows = trials.final_rows(winner)
-        sections |= closest_pictures(trials.panel, trials.model(winner), rows, config.pictures)
-    return Gallery(sections, asked, trials.run.template.task.spec.fps)
+    if not evaluator.panel.by_loss:
+        rows = evaluator.final_rows(winner)
+        sections |= closest_pictures(evaluator.panel, evaluator.model(winner), rows, config.pictures)
+    return Gallery(sections, asked, evaluator.run.template.task.spec.fps)
 
 
 def _with_calls(role: str, candidate: Candidate) -> str:

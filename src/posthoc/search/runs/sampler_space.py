@@ -3,29 +3,30 @@
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from posthoc.config.sweep import SweepConfig
 from posthoc.ema.point import Point
-from posthoc.errors import PosthocError, warn
-from posthoc.search.space import CALLS, LENGTH, TIME, Axis, Candidate, Space, Values, snap_times
+from posthoc.errors import PosthocError
+from posthoc.search.runs.guidance_kinds import (
+    AUTO,
+    BY_ITSELF,
+    GUIDE_LENGTH,
+    GUIDE_TIME,
+    HIGHEST_GUIDED,
+    KIND,
+    KINDS,
+    LOWEST_GUIDED,
+    NONE,
+    OWN_WEIGHT,
+    Givens,
+    guidance_axes,
+)
+from posthoc.search.runs.known_good import known_good
+from posthoc.search.space import CALLS, LENGTH, TIME, Axis, Candidate, Space, Values
 from posthoc.tasks.model import Model
-from posthoc.tasks.settings import USUAL_CALLS, Range, SearchSpace
+from posthoc.tasks.settings import USUAL_CALLS, Range
 
-KIND = "kind of guidance"
-NONE, BY_ITSELF, AUTO, BY_MODEL = "none", "by itself", "autoguidance", "by a model"
-"""A model guides itself by its prediction without the condition, or takes the weight as an input."""
-_GUIDED = (BY_ITSELF, AUTO, BY_MODEL)
-_WEIGHT, _GUIDE_WEIGHT = "guidance weight", "guide's weight"
-_GUIDE_LENGTH, _GUIDE_TIME = "guide's length", "guide's time"
-_ABOVE, _BELOW = "lowest guided noise level", "highest guided noise level"
-
-# Around the published autoguidance settings (Karras et al. 2024b).
-_GUIDE_WEIGHTS = Range(1.4, 3.0, log=True, limits=(1.1, 8.0))
-_GUIDE_LENGTHS = Range(0.03, 0.25, log=True, limits=(0.01, 0.28))
-_GUIDE_SHARES, _LATEST_GUIDE_SHARE = (1 / 24, 1 / 3), 3 / 4
-_LOWER_ENDS = (0.0, 1.2, 3.0, 10.0)
-"""Of the guidance interval, in units of the last noise level, for what counts is the steps left out."""
 _CHEAPEST_SHARE = 1 / 8
 """Of the most calls: how far down the curve of quality against calls goes."""
 
@@ -39,25 +40,33 @@ class SamplerSpace(Space):
     separate_guide: bool = False
     fixed: Mapping[str, Any] = field(default_factory=dict)
     """The one value that the user left to some axes and settings."""
+    starts: Mapping[str, Values] = field(default_factory=dict)
+    """Known good settings at 16 calls, for some of the axes."""
 
     def candidate(self, values: Values) -> Candidate | None:
-        point, kind = self.point(values), values.get(KIND)
-        guide = Point(values[_GUIDE_LENGTH], values[_GUIDE_TIME]) if kind == AUTO else None
+        point, guide = self.point(values), None
+        if values.get(KIND) == AUTO:
+            guide = Point(values[GUIDE_LENGTH], values[GUIDE_TIME])
         if point is None or (guide and guide.at >= point.at):
             return None
-        settings = {name: value for name, value in values.items() if name.isidentifier()}
-        if kind:
-            weight = _WEIGHT if kind == BY_ITSELF else _GUIDE_WEIGHT
-            settings["guidance"] = 1.0 if kind == NONE else values[weight]
-        if kind in _GUIDED and _BELOW in values:
-            last_level = settings.get("sigma_min", getattr(self.model.settings, "sigma_min", 0))
-            settings["guidance_interval"] = (float(f"{values[_ABOVE] * last_level:.2g}"), values[_BELOW])
         try:
-            found = self._fitted(self.costed(point, settings, guide), values.get(CALLS))
+            found = self._with_steps_for(self.costed(point, self._settings(values), guide), values.get(CALLS))
             found = found and self._simplified(found)
         except PosthocError:  # The sampler refuses this combination.
             return None
         return found if found and self._affordable(found) else None
+
+    def _settings(self, values: Values) -> dict[str, Any]:
+        settings = {name: value for name, value in values.items() if name.isidentifier()}
+        if KIND not in values:
+            return settings
+        weight = KINDS[values[KIND]].weight
+        settings["guidance"] = values[weight] if weight else 1.0
+        if weight and HIGHEST_GUIDED in values:
+            last_level = settings.get("sigma_min", getattr(self.model.settings, "sigma_min", 0))
+            lowest = float(f"{values[LOWEST_GUIDED] * last_level:.2g}")
+            settings["guidance_interval"] = (lowest, values[HIGHEST_GUIDED])
+        return settings
 
     def costed(self, point: Point, settings: Mapping[str, Any], guide: Point | None = None) -> Candidate:
         """The candidate, with its calls counted."""
@@ -67,28 +76,64 @@ class SamplerSpace(Space):
         typed = tuple((name, getattr(model.settings, name)) for name in settings)
         return Candidate(point, typed, guide, model.calls)
 
-    def _changed(self, candidate: Candidate, **settings: Any) -> Candidate:
+    def changed(self, candidate: Candidate, **settings: Any) -> Candidate:
         return self.costed(candidate.point, candidate.settings | settings, candidate.guide)
 
-    def _fitted(self, candidate: Candidate, calls: int | None) -> Candidate | None:
+    def _with_steps_for(self, candidate: Candidate, calls: int | None) -> Candidate | None:
         """With as many steps as `calls` pay for."""
         if self.steps is None or calls is None:
             return candidate
         # Steps cost at least a call each.
         steps = self.steps[: bisect_right(self.steps, calls)]
-        fitting = bisect_right(steps, calls, key=lambda n: self._changed(candidate, steps=n).calls or 0)
-        return self._changed(candidate, steps=steps[fitting - 1]) if fitting else None
+        affordable = bisect_right(steps, calls, key=lambda n: self.changed(candidate, steps=n).calls or 0)
+        return self.changed(candidate, steps=steps[affordable - 1]) if affordable else None
 
     def _simplified(self, candidate: Candidate) -> Candidate | None:
         """Without the ends of an interval that cut off no step. None if it guides no step at all."""
-        if not (interval := candidate.settings.get("guidance_interval")) or self.axis(_BELOW) is None:
+        interval = candidate.settings.get("guidance_interval")
+        if not interval or self.axis(HIGHEST_GUIDED) is None:
             return candidate
-        if self._changed(candidate, guidance=1).calls == candidate.calls:
+        if self.changed(candidate, guidance=1).calls == candidate.calls:
             return None
         for wider in (None, (0.0, interval[1])):
-            if (simpler := self._changed(candidate, guidance_interval=wider)).calls == candidate.calls:
+            simpler = self.changed(candidate, guidance_interval=wider)
+            if simpler.calls == candidate.calls:
                 return simpler
         return candidate
+
+    def costing(self, calls: int) -> Self:
+        """The space of the settings that spend so many calls."""
+        axes = tuple(Axis(CALLS, (calls,)) if axis.name == CALLS else axis for axis in self.axes)
+        return replace(self, axes=axes, usual=self.usual | {CALLS: calls}, most_calls=calls).with_known_good()
+
+    def with_known_good(self) -> Self:
+        """With those of `starts` that it has, at its most calls and its usual weights."""
+        completed = {title: self._completed(values) for title, values in self.starts.items()}
+        return replace(self, known_good={title: values for title, values in completed.items() if values})
+
+    def _completed(self, known: Values) -> Values | None:
+        """A value for every axis, as near to `known` as each allows. None if that is no candidate."""
+        kinds = self.axis(KIND)
+        if known[KIND] not in (kinds.values if kinds else (NONE,)):  # type: ignore[operator]
+            return None
+        values = {}
+        for axis in self.axes:
+            wanted = known.get(axis.name, self.usual.get(axis.name))
+            values[axis.name] = axis.value(0.5) if wanted is None else axis.nearest(wanted)
+            if axis.name in known and isinstance(axis.values, Range) and axis.values.with_calls:
+                shift = axis.values.shift_at(self.most_calls or USUAL_CALLS)
+                values[axis.name] = axis.value(axis.place(values[axis.name]) + shift)
+        return values if self.candidate(values) else None
+
+    def known_candidates(self) -> dict[str, Candidate]:
+        made = {title: self.candidate(values) for title, values in self.known_good.items()}
+        return {title: candidate for title, candidate in made.items() if candidate}
+
+    def rivals_at(self, choice: Candidate, calls: int) -> list[Candidate]:
+        """Known good samplers of so many calls on the weights of `choice`: an unguided and a guided one."""
+        known = list(self.costing(calls).known_candidates().values())
+        ends = [replace(one, point=choice.point) for one in (*known[-1:], *known[:1])]
+        return [one for one in ends if one.guide is None or one.guide.at < one.point.at]
 
     def _affordable(self, candidate: Candidate) -> bool:
         return self.most_calls is None or (candidate.calls or 0) <= self.most_calls
@@ -99,13 +144,14 @@ class SamplerSpace(Space):
         return self._affordable(candidate) and all(own[name] == value for name, value in self.fixed.items())
 
     def at_cost(self, baseline: Candidate, calls: int | None) -> Candidate | None:
-        if (fitted := self._fitted(baseline, calls)) and fitted.calls == baseline.calls:
-            return baseline
-        return fitted
+        changed = self._with_steps_for(baseline, calls)
+        return baseline if changed and changed.calls == baseline.calls else changed
 
     def ends_reached(self, values: Values) -> list[str]:
         # An interval that reaches an end of its axis guides all the steps on that side.
-        inner = tuple(axis for axis in self.axes if axis.name not in (_ABOVE, _BELOW))
+        inner = tuple(
+            axis for axis in self.axes if axis.name not in (LOWEST_GUIDED, HIGHEST_GUIDED, "contrast")
+        )
         return Space.ends_reached(replace(self, axes=inner), values)
 
 
@@ -131,7 +177,9 @@ def sampler_space(
     special = {"guidance", "guidance_interval", *(["steps"] if steps else [])}
     axes += [Axis(name, values) for name, values in offered.items() if name not in special]
     if not by_loss:
-        axes += _guidance_axes(config, model, offered, times, chosen)
+        axes += guidance_axes(
+            Givens(config, model, offered, times, _user_weights(config, model, offered, chosen))
+        )
     if steps and most_calls:
         fewest = max(1, int(most_calls * _CHEAPEST_SHARE))
         costs = Range(fewest, most_calls, log=True) if fewest < most_calls else (most_calls,)
@@ -142,7 +190,7 @@ def sampler_space(
     usual = weights.usual | own | {KIND: NONE if unguided else BY_ITSELF, CALLS: most_calls}
     space = SamplerSpace(
         axes=tuple(axes),
-        usual=usual | {_WEIGHT: None if unguided else own["guidance"]},
+        usual=usual | {OWN_WEIGHT: None if unguided else own["guidance"]},
         plain_times=weights.plain_times,
         groups=weights.groups,
         most_calls=most_calls,
@@ -150,6 +198,7 @@ def sampler_space(
         steps=steps,
         separate_guide=bool(config.guide),
         fixed=fixed,
+        starts=known_good(model.task, times[-1]) if steps else {},
     )
     defaults = {"guidance": own["guidance"]} if space.axis(KIND) and "guidance" in own else {}
     baselines = {role: space.costed(one.point, defaults) for role, one in weights.baselines.items()}
@@ -191,62 +240,13 @@ def _steps_that_cost(model: Model, steps: Range | tuple[Any, ...] | None) -> ran
     return range(fewest, most + 1) if len(costs) > 1 else None
 
 
-def _guidance_axes(
-    config: SweepConfig, model: Model, offered: SearchSpace, times: Sequence[int], chosen: Collection[str]
-) -> list[Axis]:
-    task, has_setting = model.task, "guidance" in type(model.settings).model_fields
-    given = offered.get("guidance") if config.guidance or config.options.get("guidance") else None
-    if given is None and has_setting and _is_chosen("guidance", chosen):
-        given = (getattr(model.settings, "guidance") or 1.0,)  # noqa: B009
-    assert not isinstance(given, Range)
-    strong = given and tuple(weight for weight in given if weight != 1)
-    if config.guide and not task.takes_guide:
-        raise PosthocError("sweep.guide is set, but this kind of model cannot be guided by another.")
-
-    own = task.search_space().get("guidance")
-    kinds = [NONE] if given is None or 1 in given else []
-    axes = []
-    may_guide = strong != ()  # Unless the user allows only the weight 1.
-    guides_itself = own or (strong and not task.takes_guide)
-    if may_guide and guides_itself and not config.guide:
-        weights = strong or offered["guidance"]
-        weights = weights if isinstance(weights, Range) else tuple(w for w in weights if w != 1)
-        kinds.append(BY_ITSELF)
-        axes.append(Axis(_WEIGHT, weights, needs=(KIND, (BY_ITSELF,))))
-    auto = _guide_axes(config, times) if config.autoguidance and task.takes_guide and not config.guide else []
-    if may_guide and has_setting and (config.guide or auto):
-        kinds.append(BY_MODEL if config.guide else AUTO)
-        axes += [Axis(_GUIDE_WEIGHT, strong or _GUIDE_WEIGHTS, needs=(KIND, (AUTO, BY_MODEL))), *auto]
-
-    if strong and not axes:
-        raise PosthocError(
-            "sweep.guidance is set, but there is nothing to guide by. That takes a model trained with its "
-            "condition dropped at times, sweep.guide=MODEL, or sweep.autoguidance with an early snapshot."
-        )
-    if not axes and given is None:
-        if has_setting and not task.takes_guide and not isinstance(model.blueprint["task"], str):
-            warn("no guidance is searched: the task has that setting, but its search_space() lacks it.")
-        return []
-    if axes and isinstance(levels := offered.get("guidance_interval"), Range):
-        guided = (KIND, _GUIDED)
-        axes += [Axis(_BELOW, levels, needs=guided), Axis(_ABOVE, _LOWER_ENDS, needs=guided)]
-    return [Axis(KIND, tuple(kinds)), *axes]
-
-
-def _guide_axes(config: SweepConfig, times: Sequence[int]) -> list[Axis]:
-    """The weaker model of autoguidance is an earlier point of the run. Empty if there is none."""
-    last, needs = times[-1], (KIND, (AUTO,))
-    if config.guide_times:
-        early = tuple(time for time in snap_times(config.guide_times, times) if time < last)
-    else:
-        early = tuple(time for time in times if time <= _LATEST_GUIDE_SHARE * last)
-    if not early:
-        return []
-    low, high = (max(share * last, early[0]) for share in _GUIDE_SHARES)
-    if config.guide_times or not low < high <= early[-1]:
-        when = Axis(_GUIDE_TIME, early, needs=needs)
-    else:
-        span = Range(float(low), float(high), log=True, limits=(early[0], early[-1]))
-        when = Axis(_GUIDE_TIME, span, among=early, needs=needs)
-    lengths = tuple(sorted(set(config.guide_stds))) if config.guide_stds else _GUIDE_LENGTHS
-    return [when, Axis(_GUIDE_LENGTH, lengths, needs=needs)]
+def _user_weights(
+    config: SweepConfig, model: Model, offered: Mapping[str, Any], chosen: Collection[str]
+) -> tuple[float, ...] | None:
+    """The guidance weights that the user listed or fixed."""
+    if config.guidance or config.options.get("guidance"):
+        return tuple(offered["guidance"])
+    own = dict(model.settings)
+    if "guidance" in own and _is_chosen("guidance", chosen):
+        return (own["guidance"] or 1.0,)
+    return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from posthoc.config.sweep import SweepConfig
 from posthoc.ema.point import BASE, Point
@@ -25,7 +26,8 @@ _SCREENED_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 _SCREENED_PLACES = (0.2, 0.7)
 """On the axis of lengths."""
 
-Screen = dict[Candidate, Outcome]
+HeldOutLosses = dict[Candidate, Outcome]
+S = TypeVar("S", bound=Space)
 
 
 def weights_space(run: StoredRun, config: SweepConfig) -> Space:
@@ -63,7 +65,7 @@ def _between(times: tuple[int, ...]) -> Axis:
     return Axis(TIME, span, among=times)
 
 
-def screened(space: Space, screen: Callable[[Sequence[Candidate]], Screen]) -> tuple[Space, Screen]:
+def screened(space: S, screen: Callable[[Sequence[Candidate]], HeldOutLosses]) -> tuple[S, HeldOutLosses]:
     """Without the stopping points whose held-out loss is clearly worse than the last one's."""
     lengths, axis = space.axis(LENGTH), space.axis(TIME)
     assert lengths and axis

@@ -1,13 +1,12 @@
 """The sweep of a run: the search over its models, and `best/`, `sweep.json` and `report.html`."""
 
-import json
 import os
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from posthoc import distributed, progress
 from posthoc.config.run import RunConfig
@@ -18,36 +17,44 @@ from posthoc.data.sources import Data, open_data
 from posthoc.data.types import Dataset
 from posthoc.ema.point import BASE
 from posthoc.errors import PosthocError, warn
+from posthoc.families.diffusion.fitting import can_be_fitted
+from posthoc.methods.solvers import SolverConfig
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.reference import is_statistics
 from posthoc.models.open import load, open_base
 from posthoc.models.run import StoredRun, placed
-from posthoc.report.record import Column, Kind, Record, Role
+from posthoc.report.record import CHOICE, Column, Kind, Record, Role
 from posthoc.report.sections import Plot, Sections
 from posthoc.report.tables import with_margin
 from posthoc.scoring.colours import colours_of_model
 from posthoc.scoring.evaluation import reading_options
 from posthoc.scoring.outcome import Outcome
-from posthoc.scoring.panel import Panel, scoring_importer
+from posthoc.scoring.panel import SECOND, Panel, scoring_importer
 from posthoc.scoring.realism import copying_warning, score_of_real
 from posthoc.scoring.scorer import Scorer, check_scorable
 from posthoc.search.driver import drive
 from posthoc.search.engine import Budget, Search
 from posthoc.search.lengths import describe_search, row_with_error
 from posthoc.search.recording import rows_of
+from posthoc.search.runs.cheaper import CheaperSamplers, costs_within
+from posthoc.search.runs.evaluator import Evaluator
 from posthoc.search.runs.gallery import facts_of, gallery_of
-from posthoc.search.runs.sampler_space import sampler_space
-from posthoc.search.runs.stopping import Screen, screened, weights_space
-from posthoc.search.runs.trials import Trials
+from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
+from posthoc.search.runs.stopping import HeldOutLosses, screened, weights_space
 from posthoc.search.space import Candidate, Space, snap_times
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
+from posthoc.tasks.settings import USUAL_CALLS
 from posthoc.units import format_calls, format_seconds
 
 DEFAULT_BUDGET, DEFAULT_CLIP_BUDGET = 8000, 3000
 FEWEST_IMAGES = 16
 _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
+_SEARCH_SHARE = 0.65
+"""Of the budget, where the rest chooses among fitted samplers."""
+_DETAIL_KEPT = 0.9
+"""Of the fine detail that a known good setting draws."""
 _ROUNDING_IN_16_BITS = 0.02
 
 
@@ -119,6 +126,9 @@ class RunSweep(Sweep[Candidate]):
         self.run, self.config, self.data, self.panel, self.budget = run, config, data, panel, budget
         self.space = replace(space, baselines=space.baselines | compared)
         self.guide, self.others = guide, others
+        self.fits = _is_fitted(config, space, chosen)
+        self._yardstick: Candidate | None = None
+        """A known good setting, which the winner must keep up with in every way."""
         self.folder, self.home = folder or run.folder.path, run.folder.path
         self.name, self.judged = run.folder.path.resolve().name, config.final_images
         self.metric = Column(**panel.describe(), lower_is_better=panel.sign == 1)
@@ -128,7 +138,7 @@ class RunSweep(Sweep[Candidate]):
     def prepare(self, work: Workplace) -> None:
         self.run.keep_weights(self.config.memory)
         store = work.store(distributed.on_rank0(self.run.fingerprint))
-        self.trials = Trials(self.run, self.panel, store, self.guide, self.others)
+        self.evaluator = Evaluator(self.run, self.panel, store, self.guide, self.others)
 
     def cost(self) -> str:
         config = self.config
@@ -141,45 +151,95 @@ class RunSweep(Sweep[Candidate]):
 
     def plan(self) -> Search:
         """The search, ready to run. Held-out losses may have narrowed it."""
-        config, panel, trials = self.config, self.panel, self.trials
-        space: Space = self.space
-        self._screen: Screen = {}
+        config, panel, evaluator = self.config, self.panel, self.evaluator
+        space, budget = self.space, self._sized_budget()
+        self._screen: HeldOutLosses = {}
         if not panel.by_loss and config.screen_images > 1 and panel.scorer.held_out is not None:
-            space, self._screen = screened(space, lambda some: trials.screen(some, config.screen_images))
-        # On the search's few samples, a limit as tight as the final one would only add noise.
-        self._set_limits(list(space.baselines.values())[:1])
-        return Search(space, trials.measure, self._fitted_budget())
+            space, self._screen = screened(space, lambda some: evaluator.screen(some, config.screen_images))
+        self._budget = budget
+        if self.fits:
+            space = space.costing(max(space.most_calls or 0, USUAL_CALLS))
+            budget = replace(budget, total=max(int(_SEARCH_SHARE * budget.total), 2 * budget.least))
+        self._hold_to(space, list(space.baselines.values())[:1])
+        fresh = None if panel.by_loss else evaluator.measure_afresh
+        return Search(space.with_known_good(), evaluator.measure, budget, fresh=fresh)
 
     def search(self) -> Shortlist[Candidate]:
         self._search = self.plan()
         shortlist = self._search.run()
-        self._set_limits(self.space.baselines.values())
+        if self.fits:
+            shortlist = self._with_cheaper_samplers(shortlist)
+        else:
+            self._hold_to(self.space, self.space.baselines.values())
         described = self.panel.describe_figures()
         self.figures = {name: Column.model_validate(about) for name, about in described.items()}
         return shortlist
 
+    def _with_cheaper_samplers(self, found: Shortlist[Candidate]) -> Shortlist[Candidate]:
+        """The search's best setting teaches a sampler at each cost, if it holds up on the final samples."""
+        searched, limit = cast(SamplerSpace, self._search.space), self.space.most_calls or USUAL_CALLS
+        self._hold_to(searched, self.space.baselines.values())
+        rivals = list(dict.fromkeys([found.roles[CHOICE], *filter(None, [self._yardstick])]))
+        outcomes = dict(zip(rivals, self.judge(rivals), strict=True))
+        best = min(rivals, key=lambda one: outcomes[one].rank)
+
+        within = searched.costing(limit)
+        self._hold_to(within, self.space.baselines.values())
+        size = self._budget.size(2 * min(found.rounds))
+        cheaper = CheaperSamplers(self.evaluator, within, self._budget.total - found.spent, size)
+        chosen = cheaper.best_at_each(best, costs_within(limit))
+
+        roles = dict(found.roles)
+        if (found.roles[CHOICE].calls or 0) > limit:
+            roles[CHOICE] = chosen.pop(limit, best)
+            roles[Role(Kind.OTHER, f"best at {format_calls(best.calls)}")] = best
+        roles |= {Role(Kind.FINALIST, f"best at {format_calls(calls)}"): one for calls, one in chosen.items()}
+        roles |= {Role(Kind.BASELINE, title): one for title, one in [*within.known_candidates().items()][:1]}
+        rounds = {**found.rounds, size: {**found.rounds.get(size, {}), **cheaper.scored}}
+        return replace(
+            found,
+            roles=roles,
+            rounds={size: scored for size, scored in rounds.items() if scored},
+            spent=found.spent + cheaper.spent,
+            budget=self._budget.total,
+            barred=found.barred | {one for one in roles.values() if (one.calls or 0) > limit},
+        )
+
+    def _hold_to(self, space: SamplerSpace, baselines: Iterable[Candidate]) -> None:
+        """Set the guards' limits by these baselines, and by the space's first known good setting."""
+        self._yardstick = next(iter(space.known_candidates().values()), None) if self.fits else None
+        if not self.panel.guards:
+            return
+        own = [one for one in (*baselines, self._yardstick) if one and one.point != BASE]
+        outcomes = list(progress.each(self.evaluator.final(own), "baselines", len(own)))
+        self.panel.set_limits(outcomes)
+        if self._yardstick and "detail" in outcomes[-1].figures:
+            self.panel.limits["detail"] = _DETAIL_KEPT * min(outcomes[-1].figures["detail"].value, 1.0)
+
     def judge(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
-        return self.trials.final(candidates)
+        outcomes = self.evaluator.final(candidates)
+        if self._yardstick is None:
+            return outcomes
+        (yardstick,) = self.evaluator.final([self._yardstick])
+        return (_held_to_second_judge(outcome, yardstick, self.panel.sign) for outcome in outcomes)
 
     def write(self, winner: Candidate, path: Path) -> None:
         (outcome,) = self.judge([winner])
-        model, score = self.trials.model(winner), self.panel.sign * outcome.value
+        model, score = self.evaluator.model(winner), self.panel.sign * outcome.value
         scores = {"metric": self.metric.title, "score": score, "scored_on": self.judged}
         model = replace(model, origin=model.origin | scores | {"groups": dict(winner.point.groups)})
         distributed.on_rank0(lambda: model.save(path))
 
     def rescore(self, winner: Candidate, path: Path) -> Outcome:
-        return self.trials.final_of(load(path, device=str(self.run.device)))
+        return self.evaluator.final_of(load(path, device=str(self.run.device)))
 
     def row(self, candidate: Candidate) -> dict[str, Any]:
-        return row_with_error(self.run.snapshots, candidate)
+        row = row_with_error(self.run.snapshots, candidate)
+        if "fitted" in row["settings"]:  # Its thousands of numbers are kept only for the curve.
+            row["settings"]["fitted"] = str(candidate.settings["fitted"])
+        return row
 
-    def _set_limits(self, baselines: Iterable[Candidate]) -> None:
-        if self.panel.guards:
-            own = [one for one in baselines if one.point != BASE]
-            self.panel.set_limits(progress.each(self.trials.final(own), "baselines", len(own)))
-
-    def _fitted_budget(self) -> Budget:
+    def _sized_budget(self) -> Budget:
         """In whole rounds of the classes or the held-out items, and within the time limit."""
         config, panel, space = self.config, self.panel, self.space
         unit = len(panel.scorer.held_out or ()) if panel.by_loss else len(panel.model.task.spec.classes)
@@ -187,12 +247,13 @@ class RunSweep(Sweep[Candidate]):
         if (limit := config.time_limit) is None:
             return budget
         usual = space.costed(self.run.point(), {})
-        speed, began = self.trials.speed(space.at_cost(usual, space.most_calls) or usual), monotonic()
+        speed, began = self.evaluator.speed(space.at_cost(usual, space.most_calls) or usual), monotonic()
         affordable = max(int(limit * speed), 2 * FEWEST_IMAGES)
+        share = _SEARCH_SHARE if self.fits else 1
         return replace(
             budget,
             total=min(affordable, config.budget or affordable),
-            expired=lambda: distributed.gather_objects(monotonic() - began > limit)[0],
+            expired=lambda: distributed.gather_objects(monotonic() - began > limit * share)[0],
         )
 
     def describe(self, verdict: Verdict[Candidate], record: Record) -> None:
@@ -210,18 +271,23 @@ class RunSweep(Sweep[Candidate]):
         record.facts |= facts_of(self.run, self.data)
         record.terms = dict(model.task.meanings())
         record.screen = list(rows_of(self, self._screen, None, sign=1).values())
-        record.command = self._command(verdict.winner, self.folder)
+        record.command = shlex.join(
+            ["posthoc", "sample", str(self.folder), "--seeds", "0-63", "--out", "samples"]
+        )
         record.details.update(
             most_calls=self.space.most_calls,
             run=os.path.relpath(self.run.folder.path.resolve(), self.folder.resolve()),
             sample=model.settings.model_dump(mode="json") | {"precision": model.precision},
             guide_model=self.config.guide,
         )
-        if colours := self._colours(self.trials.model(verdict.winner)):
+        curve = {str(one.calls): one.record()["settings"] for one in verdict.curve}
+        if fitted := {calls: settings["fitted"] for calls, settings in curve.items() if "fitted" in settings}:
+            record.details["fitted"] = fitted
+        if colours := self._colours(self.evaluator.model(verdict.winner)):
             record.colour_similarity = colours
 
     def sections(self, verdict: Verdict[Candidate], record: Record) -> Sections:
-        return Sections(gallery_of(self.trials, self._search.space, verdict), plots=[self._training_plots])
+        return Sections(gallery_of(self.evaluator, self._search.space, verdict), plots=[self._training_plots])
 
     def _training_plots(self) -> Iterator[Plot]:
         from posthoc.report.plots import training_plots  # matplotlib takes half a second to import
@@ -251,24 +317,25 @@ class RunSweep(Sweep[Candidate]):
             )
         return notes
 
-    def _command(self, winner: Candidate, folder: Path) -> str:
-        point, end = winner.point, ["--seeds", "0-63", "--out", "samples"]
-        if point.groups:  # They have no flag, but `best/` carries them.
-            return shlex.join(["posthoc", "sample", str(folder), *end])
-        words = ["posthoc", "sample", str(self.run.folder.path)]
-        words += ["--std", str(point.std or "plain"), "--at", str(point.at)]
-        own = self.panel.model.settings.model_dump(mode="json")
-        overridden = {name: value for name, value in own.items() if f"sample.{name}" in self.run.overridden}
-        for name, value in (overridden | winner.settings).items():
-            text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-            words += ["--guidance", text] if name == "guidance" and value else ["--set", f"{name}={text}"]
-        if winner.guide:
-            words += ["--guide-std", str(winner.guide.std), "--guide-at", str(winner.guide.at)]
-        elif self.config.guide and winner.settings.get("guidance", 1) != 1:
-            words += ["--guide", self.config.guide]
-        if self.config.precision:
-            words += ["--precision", self.config.precision]
-        return shlex.join([*words, *end])
+
+def _is_fitted(config: SweepConfig, space: SamplerSpace, chosen: Collection[str]) -> bool:
+    """Whether the sweep ends with fitted samplers. They would overrule a sampler that the user chose."""
+    if not (config.fit and space.steps and can_be_fitted(space.model)):
+        return False
+    named = {key.split(".")[1] for key in chosen if key.startswith("sample.")} | config.options.keys()
+    return not named & {*SolverConfig.model_fields, "guidance_interval", "fitted"}
+
+
+def _held_to_second_judge(outcome: Outcome, yardstick: Outcome, sign: int) -> Outcome:
+    """What wins by the first judge must not lose by the second."""
+    if (
+        SECOND not in outcome.figures
+        or SECOND not in yardstick.figures
+        or yardstick.score.beats(outcome.score)
+    ):
+        return outcome
+    behind = outcome.figures[SECOND] - yardstick.figures[SECOND]
+    return replace(outcome, excesses={**outcome.excesses, SECOND: behind if sign == 1 else -behind})
 
 
 def _training_pictures(run: StoredRun) -> Dataset | None:

@@ -14,7 +14,7 @@ from posthoc.errors import quietly
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.run import StoredRun
 from posthoc.scoring.outcome import Outcome
-from posthoc.scoring.panel import Panel
+from posthoc.scoring.panel import SECOND, Panel
 from posthoc.scoring.scorer import SEARCH_SEEDS
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore
@@ -22,10 +22,11 @@ from posthoc.storage.hashing import weights_fingerprint
 from posthoc.tasks.model import Model
 
 _TIMED_SAMPLES = 64
+_FRESH_SEEDS = 2 * SEARCH_SEEDS
 
 
 @dataclass
-class Trials:
+class Evaluator:
     """Every rank makes every call."""
 
     run: StoredRun
@@ -77,8 +78,8 @@ class Trials:
             what, candidates, len(seeds), lambda model, part: scorer.losses(model, _at(seeds, part))
         )
 
-    def _features(self, candidates: Sequence[Candidate], seeds: range, final: bool) -> Iterator[Tensor]:
-        judges = self.panel.judges(final)
+    def _features(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Tensor]:
+        judges = self.panel.judges(final=True)
 
         def make(model: Model, part: range) -> Tensor:
             return self.panel.scorer.features(model, _at(seeds, part), *judges, lenient=True)
@@ -86,20 +87,36 @@ class Trials:
         what = ["features", seeds.start, [judge.identity for judge in judges]]
         return self._rows(what, candidates, len(seeds), make)
 
-    def _outcomes(self, candidates: Sequence[Candidate], seeds: range, final: bool) -> Iterator[Outcome]:
+    def _outcomes(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Outcome]:
         panel = self.panel
-        rows = self._losses(candidates, seeds) if panel.by_loss else self._features(candidates, seeds, final)
-        return (panel.outcome(part, seeds, final) for part in rows)
+        rows = self._losses(candidates, seeds) if panel.by_loss else self._features(candidates, seeds)
+        return (panel.outcome(part, seeds, final=True) for part in rows)
 
     def measure(self, candidates: Sequence[Candidate], count: int) -> Iterator[Outcome]:
-        return self._outcomes(candidates, range(SEARCH_SEEDS, SEARCH_SEEDS + count), final=False)
+        return self._for_the_search(candidates, range(SEARCH_SEEDS, SEARCH_SEEDS + count))
+
+    def measure_afresh(self, candidates: Sequence[Candidate], numbers: range) -> Iterator[Outcome]:
+        return self._for_the_search(
+            candidates, range(_FRESH_SEEDS + numbers.start, _FRESH_SEEDS + numbers.stop)
+        )
+
+    def _for_the_search(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Outcome]:
+        """By the mean of both judges, since a search finds whatever one network alone overlooks."""
+        for outcome in self._outcomes(candidates, seeds):
+            figures = dict(outcome.figures)
+            if second := figures.pop(SECOND, None):
+                total = outcome.score - (-second if self.panel.sign == 1 else second)
+                influence = None if total.influence is None else total.influence / 2
+                yield Outcome(Estimate(total.value / 2, influence), outcome.excesses, figures)
+            else:
+                yield outcome
 
     def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
-        return self._outcomes(candidates, range(self.panel.config.final_images), final=True)
+        return self._outcomes(candidates, range(self.panel.config.final_images))
 
     def final_rows(self, candidate: Candidate) -> Tensor:
         """What the judges made of each of its final samples."""
-        return next(self._features([candidate], range(self.panel.config.final_images), final=True))
+        return next(self._features([candidate], range(self.panel.config.final_images)))
 
     def final_of(self, model: Model) -> Outcome:
         """As `final`, for a model that was opened from a file. Nothing is stored, and nothing reused."""

@@ -1,0 +1,126 @@
+"""Fitting samplers of few calls to one of our denoising models, as its own sampler draws."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc.data.types import Batch
+from posthoc.families.diffusion.task import Diffusion
+from posthoc.methods.fitting.fit import Plan, fit
+from posthoc.methods.fitting.levels import search_fit
+from posthoc.methods.fitting.stored import Fitted
+from posthoc.methods.fitting.teacher import Teacher
+from posthoc.methods.pixels import check_finite
+from posthoc.methods.solvers import solve
+from posthoc.tasks.model import Model
+
+_SHARPER = (0.6, 0.35)
+"""Factors on the last level. The plan nearest to the teacher ends early, which a judge may find blurred."""
+_MOST_STRETCH = 1.15
+_FEWEST_SATURATED = 0.02
+"""The share of pure black and white pixels below which they are highlights, and no background."""
+
+
+def can_be_fitted(model: Model) -> bool:
+    """Whether it draws by the diffusion task's own sampling, with steps that may be chosen."""
+    task, kind = model.task, type(model.task)
+    if not isinstance(task, Diffusion) or model.then or "steps" not in task.search_space():
+        return False
+    return kind.sample is Diffusion.sample and kind.generate is Diffusion.generate
+
+
+class SamplerFitting:
+    """The model's paths from some seeds, and samplers that follow them. Use it within `model.sampling()`."""
+
+    def __init__(self, model: Model, seeds: Sequence[int], condition: Batch, batch: int) -> None:
+        assert isinstance(model.task, Diffusion)
+        task, self.settings = model.task, _plain_settings(model)
+        self._parts = [slice(start, start + batch) for start in range(0, len(seeds), batch)]
+        self._predictions = [
+            task.predictions(
+                {key: value[part] for key, value in condition.items()},
+                len(seeds[part]),
+                self.settings,
+            )
+            for part in self._parts
+        ]
+        self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape), task.latents is None)
+
+    def predict(self, x: Tensor, sigma: float, guided: bool) -> tuple[Tensor, Tensor | None]:
+        """For all the seeds, a batch at a time."""
+        batches = zip(self._predictions, self._parts, strict=True)
+        mains, weakers = zip(*(one.needed(x[part], sigma, guided) for one, part in batches), strict=True)
+        return torch.cat(mains), torch.cat(weakers) if guided else None
+
+    def _followed(self, noise: Tensor, is_pixels: bool) -> Teacher:
+        visited: list[tuple[float, Tensor]] = []
+
+        def denoise(x: Tensor, sigma: float) -> Tensor:
+            visited.append((sigma, x.cpu()))
+            batches, weight = (
+                zip(self._predictions, self._parts, strict=True),
+                self.settings.guidance_at(sigma),
+            )
+            return torch.cat([one.guided(x[part], sigma, weight) for one, part in batches])
+
+        final = solve(denoise, noise, self.settings)
+        check_finite(final)
+        return Teacher.of(noise, visited, final, clip=1.0 if is_pixels else None)
+
+    def samplers(self, calls: int, trials: float) -> list[Fitted]:
+        """A few of at most `calls` calls for a judge to choose among. The first is nearest to the teacher."""
+        found = search_fit(self.predict, self.teacher, calls, self.settings.guidance != 1, trials)
+        nearest = fit(self.predict, self.teacher, found[0].plan)
+        plans = [_sharper(nearest.plan, factor) for factor in _SHARPER]
+        # More guidance keeps to the class better, which the distance hardly shows.
+        more_guided = [trial.plan for trial in found if sum(trial.fitted.guided) > sum(nearest.fitted.guided)]
+        plans += [_sharper(plan, _SHARPER[0]) for plan in more_guided[:1]]
+        fits = [nearest, *(fit(self.predict, self.teacher, plan, nearest) for plan in plans)]
+        return [_stretched(one.fitted, self._stretch(one.final)) for one in fits]
+
+    def _stretch(self, final: Tensor) -> float:
+        """The factor that gives `final` as much pure black and white as the teacher's pictures have.
+
+        Any error of the fit would otherwise show as grain on a plain background.
+        """
+        if self.teacher.clip is None:
+            return 1.0
+        contrast = self.settings.contrast
+        share = float((self.teacher.final.abs() * contrast >= 1).float().mean())
+        if share < _FEWEST_SATURATED:
+            return 1.0
+        edge = float(
+            final.abs().flatten().cpu().kthvalue(max(1, round((1 - share) * prod(final.shape)))).values
+        )
+        return min(max(1 / max(edge * contrast, 1e-6), 1.0), _MOST_STRETCH)
+
+
+def _plain_settings(model: Model) -> Any:
+    """Without an earlier fit, and without churn, so that a picture follows from its first noise."""
+    return model.settings.replace(fitted=None, churn=0)
+
+
+def _sharper(plan: Plan, factor: float) -> Plan:
+    """With a lower last level. The level before it moves half as far."""
+    steps = list(plan)
+    for back, power in ((1, 1.0), (2, 0.5)):
+        if back < len(steps) or back == 1:
+            steps[-back] = steps[-back]._replace(level=float(f"{steps[-back].level * factor**power:.4g}"))
+    return tuple(steps)
+
+
+def _stretched(fitted: Fitted, factor: float) -> Fitted:
+    if factor == 1:
+        return fitted
+
+    def scaled(values: Sequence[float]) -> tuple[float, ...]:
+        return tuple(float(f"{value * factor:.7g}") for value in values)
+
+    last = fitted.rows[-1]
+    last = last.model_copy(
+        update={"weights": tuple(map(scaled, last.weights)), "constant": scaled(last.constant)}
+    )
+    return fitted.model_copy(update={"rows": (*fitted.rows[:-1], last)})
