@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -222,3 +223,23 @@ def test_times_are_shares_or_samples():
 def test_groups_are_whole_name_parts():
     sizes = {"net.block1.w": 100, "net.block10.w": 100, "gain": 1}
     assert largest_parts(sizes) == ("net.block1", "net.block10")
+
+
+def test_the_first_round_changes_its_seeds_and_takes_out_their_luck():
+    asked, drawn = [], {}
+
+    def fresh(candidates, numbers):
+        asked.extend((one, numbers) for one in candidates)
+        luck = -50 * numbers.start / len(numbers)
+        for outcome in noisy(valley, seed=numbers.start)(candidates, len(numbers)):
+            yield Outcome(Estimate(outcome.value + luck, outcome.score.influence))
+
+    known = {LENGTH: 0.05, TIME: 100, "guidance": 1.2}
+    space = replace(GUIDED, known_good={"known": known})
+    search = Search(space, noisy(valley, calls=drawn), Budget(6400, 16, unit=10), fresh=fresh)
+    choice = search.run().roles[CHOICE]
+    first = search.rounds[min(search.rounds)]
+    assert next(iter(first)) == space.candidate(known) and len({numbers for _, numbers in asked}) > 2
+    assert np.std([outcome.value - valley(one) for one, outcome in first.items()]) < 0.1
+    assert search.spent == sum(drawn.values()) + sum(len(numbers) for _, numbers in asked) <= 6400
+    assert valley(choice) < 0.06

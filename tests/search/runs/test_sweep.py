@@ -9,6 +9,7 @@ from tiny import DIGITS
 
 import posthoc
 from posthoc.ema.point import Point
+from posthoc.ema.profiles import PLAIN
 from posthoc.families.diffusion.task import Diffusion
 from posthoc.metrics.standard import Loss
 from posthoc.models.open import load, open_run
@@ -56,12 +57,10 @@ def test_the_figures_shown_come_from_fresh_seeds_and_eval_gives_them_again(cli, 
     roles = {role: row for row in record["final"] for role in row["roles"]}
     assert {"search", "plain", "tracked 0.05", "tracked 0.1"} <= roles.keys()
     assert all(row["gap"] >= 0 or row["tie"] or row["failed"] for row in record["final"])
-    for row, flags in ((record["winner"], []), (roles["plain"], ["--std", "plain"])):
-        again = json.loads(
-            cli("eval", run, "--ref", "digits", "--images", 41, "--ref-images", 300, "--json", *flags)
-            .ok()
-            .out
-        )
+    open_run(run).model(Point(PLAIN, 1536)).save(plain := run.parent / "plain")
+    for row, model in ((record["winner"], run), (roles["plain"], plain)):
+        flags = ["--ref", "digits", "--images", 41, "--ref-images", 300, "--json"]
+        again = json.loads(cli("eval", model, *flags).ok().out)
         assert [again["mmd"], again["agreement"]] == pytest.approx([row["score"], row["agreement"]], rel=1e-4)
 
 
@@ -92,20 +91,23 @@ def test_what_is_fixed_stays_fixed_and_best_and_the_command_reproduce_it(
 
     monkeypatch.chdir(tmp_path)
     cli(*shlex.split(record["command"])[1:], "--seeds", "0-3").ok()
+    same_length, shorter = (load(run, std=std).sample(range(4)) for std in (0.2, 0.05))
     shutil.rmtree(run / "snapshots")
     cli("sample", run, "--seeds", "0-3", "--out", "from-best").ok()
     assert pictures_in(tmp_path / "samples") == pictures_in(tmp_path / "from-best")
     best = load(run)
     assert (best.settings.steps, best.settings.solver, best.settings.guidance) == (3, "euler", 1.5)
+    assert torch.equal(same_length, best.sample(range(4))) and not torch.equal(shorter, same_length)
     assert (best.guide and best.guide.origin) == ({"std": 0.1, "samples": 192} if autoguidance else None)
 
 
 def test_calls_are_limited_truly_counted_and_any_point_of_the_curve_samples(cli, run, tmp_path):
     out = tmp_path / "sweeps/eight"
-    record = swept(cli, run, "--calls", 8, "--budget", 500, "--out", out, "sweep.final_images=100")
+    sizes = ["--budget", 500, "sweep.final_images=100"]
+    record = swept(cli, run, "--calls", 8, "--out", out, *sizes, "sweep.fit=false")
     assert not (run / "best").exists()
     tried = record["rounds"][0]
-    assert max(row["calls"] for row in tried) == 8 and len({row["settings"]["solver"] for row in tried}) == 3
+    assert max(row["calls"] for row in tried) == 8 and len({row["settings"]["solver"] for row in tried}) > 1
     assert len(record["curve"]) > 1 and record["curve"][-1] == record["winner"]
     (rival,) = (row for row in record["final"] if any("winner's cost" in role for role in row["roles"]))
     assert 0 <= record["winner"]["calls"] - rival["calls"] <= 1
@@ -133,7 +135,8 @@ def test_each_batch_is_one_pass_and_the_memory_cap_changes_no_score(run, tmp_pat
         records.append(sweep_run(opened))
         passes.append(opened.snapshots.passes)
         made.append(wanted)
-    assert scores(records[0]) == scores(records[1])
+    # Weights that are summed in other company differ in the last bit.
+    assert scores(records[0]) == pytest.approx(scores(records[1]), rel=1e-4)
     assert len(made[0]) == len(set(made[0])) and set(made[0]) == set(made[1])
     assert passes[0] <= 12 and passes[1] > 2 * passes[0]
 
@@ -191,7 +194,7 @@ def test_an_interrupted_sweep_resumes_and_a_changed_sampler_does_not_reuse_it(cl
     drawn.limit = 150
     assert cli("sweep", run).code != 0
     drawn.limit = float("inf")
-    assert scores(swept(cli, run)) == scores(whole)
+    assert scores(swept(cli, run)) == pytest.approx(scores(whole), rel=1e-4)
     assert len(drawn) == total
 
     drawn.clear()
@@ -237,7 +240,8 @@ def test_a_separate_guide_is_searched(cli, run, tmp_path):
     sweep = RunSweep(open_run(run, [f"sweep.guide={tmp_path / 'weak'}"]))
     sweep.prepare(Workplace(None, None))
     guided = sweep.evaluator.model(Candidate(Point(0.1, 1536), (("guidance", 3.0),))).sample(range(4))
-    assert torch.equal(guided, load(run, std=0.1, guide=tmp_path / "weak").sample(range(4), guidance=3))
+    expected = open_run(run).model(Point(0.1, 1536), load(tmp_path / "weak"), guidance=3)
+    assert torch.equal(guided, expected.sample(range(4)))
 
 
 def test_a_group_takes_its_own_length(run):

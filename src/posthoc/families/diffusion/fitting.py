@@ -47,7 +47,8 @@ class SamplerFitting:
             )
             for part in self._parts
         ]
-        self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape), task.latents is None)
+        self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape))
+        self._is_pixels = task.latents is None
 
     def predict(self, x: Tensor, sigma: float, guided: bool) -> tuple[Tensor, Tensor | None]:
         """For all the seeds, a batch at a time."""
@@ -55,7 +56,7 @@ class SamplerFitting:
         mains, weakers = zip(*(one.needed(x[part], sigma, guided) for one, part in batches), strict=True)
         return torch.cat(mains), torch.cat(weakers) if guided else None
 
-    def _followed(self, noise: Tensor, is_pixels: bool) -> Teacher:
+    def _followed(self, noise: Tensor) -> Teacher:
         visited: list[tuple[float, Tensor]] = []
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
@@ -68,7 +69,8 @@ class SamplerFitting:
 
         final = solve(denoise, noise, self.settings)
         check_finite(final)
-        return Teacher.of(noise, visited, final, clip=1.0 if is_pixels else None)
+        # It is not clipped: what goes past black is what keeps a background clean.
+        return Teacher.of(noise, visited, final)
 
     def samplers(self, calls: int, trials: float) -> list[Fitted]:
         """A few of at most `calls` calls for a judge to choose among. The first is nearest to the teacher."""
@@ -86,7 +88,7 @@ class SamplerFitting:
 
         Any error of the fit would otherwise show as grain on a plain background.
         """
-        if self.teacher.clip is None:
+        if not self._is_pixels:
             return 1.0
         contrast = self.settings.contrast
         share = float((self.teacher.final.abs() * contrast >= 1).float().mean())
