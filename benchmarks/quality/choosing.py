@@ -1,9 +1,9 @@
 """The sweep's models beside those of release 0.2.0 on the same snapshots, by judges that chose nothing.
 
-    python -m benchmarks.quality.choosing FOLDER [--only f20 f21 f22] [--cifar CIFAR-10] [sweep.KEY=VALUE ...]
+    python -m benchmarks.quality.choosing FOLDER [sweep.KEY=VALUE ...] [--only f20 f21 c20] [--cifar CIFAR]
 
-The release trains each run and sweeps a copy of it, and then today's code sweeps it. Steps whose results FOLDER
-holds are not repeated. `fN` is Fashion-MNIST at the seed N. `cN` is CIFAR-10, from folders train/ and test/.
+The release trains each run and sweeps a copy of it, and today's code sweeps it too. Steps whose results
+FOLDER holds are not repeated. `fN` is Fashion-MNIST at the seed N, and `cN` CIFAR-10, from train/ and test/.
 """
 
 import argparse
@@ -27,19 +27,21 @@ RELEASE = "b2c3282"
 COSTS = (16, 8, 4, 2)
 
 
-def source_of_release(folder):
-    if not (tree := folder / RELEASE).exists():
+def source_of_release(folder, commit=RELEASE):
+    if not (tree := folder / commit).exists():
         tree.mkdir(parents=True)
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=Path(__file__).parents[2])
+        archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=Path(__file__).parents[2])
         subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
     return tree / "src"
 
 
-def command(*arguments, source=None):
+def command(*arguments, source=None, under=()):
     """Run posthoc, by default today's, and say how long it took."""
     began, before = time.monotonic(), sum(os.times()[2:4])
     environment = os.environ | ({"PYTHONPATH": str(source)} if source else {})
-    subprocess.run([sys.executable, "-m", "posthoc", *map(str, arguments)], env=environment, check=True)
+    subprocess.run(
+        [*under, sys.executable, "-m", "posthoc", *map(str, arguments)], env=environment, check=True
+    )
     seconds = f"{time.monotonic() - began:.0f} s, of CPU time {sum(os.times()[2:4]) - before:.0f} s"
     print(f"{'the release' if source else 'today'}: {arguments[0]} took {seconds}", flush=True)
 

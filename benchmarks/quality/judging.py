@@ -76,13 +76,13 @@ class Judges:
     other `real` images and labels, the classifier is a linear one on their ResNet features.
     """
 
-    def __init__(self, folder, real=None):
+    def __init__(self, folder, real=None, device="cpu"):
         from sklearn.linear_model import RidgeClassifier
         from transformers import Dinov2Model, ResNetModel
 
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-        self.dino = Dinov2Model.from_pretrained("facebook/dinov2-small").eval()
-        self.resnet = ResNetModel.from_pretrained("microsoft/resnet-50").eval()
+        self.dino = Dinov2Model.from_pretrained("facebook/dinov2-small").eval().to(device)
+        self.resnet = ResNetModel.from_pretrained("microsoft/resnet-50").eval().to(device)
         del self.resnet.encoder.stages[3]
         images, labels = (part[:REAL_IMAGES] for part in real or fashion("test"))
         if not (cached := folder / "real-features.pt").exists():
@@ -101,9 +101,8 @@ class Judges:
 
         def through(network, edge):
             resized = F.interpolate(images / 255, edge, mode="bicubic", antialias=True).clamp(0, 1)
-            return torch.cat(
-                [network((part - mean) / std).pooler_output.flatten(1) for part in resized.split(50)]
-            )
+            parts = ((resized - mean) / std).to(network.device).split(50)
+            return torch.cat([network(part).pooler_output.flatten(1) for part in parts]).cpu()
 
         return {"dinov2": through(self.dino, 56), "resnet": through(self.resnet, 64)}
 

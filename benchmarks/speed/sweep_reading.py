@@ -11,7 +11,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.quality.choosing import release
+from benchmarks.quality.choosing import command, source_of_release
+
+
+def release(folder, *arguments, under=()):
+    command(*arguments, source=source_of_release(folder, "b5885c6"), under=under)
 
 
 def traced(log):
