@@ -10,6 +10,7 @@ from urllib.parse import unquote
 import pytest
 
 _API = re.compile(r"/api/(?:models|datasets)/([^/]+(?:/[^/]+)??)(?:/(revision|tree)/([^/]+))?/?")
+_HISTORY = re.compile(r"/api/models/([^/]+/[^/]+)/(refs|commits/main)")
 _FILE = re.compile(r"(?:/datasets)?/([^/]+(?:/[^/]+)?)/resolve/([^/]+)/(.+)")
 
 
@@ -23,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}
+        self.titles = {}  # Of the commits, the earliest first.
         self.plain = {}  # Bytes by path, for ordinary URLs.
         self.lost, self.cut = [], []  # Files that give 404; paths that break off.
         self.lists_trees = True  # Mirrors may not.
@@ -32,11 +34,22 @@ class Hub(ThreadingHTTPServer):
         self.answering.set()
         self.asked, self.sent = [], []
 
-    def publish(self, files, repository="me/model", revision="main"):
+    def publish(self, files, repository="me/model", revision="main", title="Upload"):
         """A new commit. Earlier ones stay reachable by their hash."""
         commit = hashlib.sha1(str(len(self.revisions)).encode() + repr(sorted(files)).encode()).hexdigest()
         self.revisions[repository, revision] = self.revisions[repository, commit] = commit, dict(files)
+        self.titles[commit] = title
         return commit
+
+    def history(self, repository, kind):
+        commits = {name: at for (where, name), (at, _) in self.revisions.items() if where == repository}
+        if kind == "refs":
+            named = [{"name": n, "ref": n, "targetCommit": at} for n, at in commits.items() if n != at]
+            return {"branches": named, "converts": [], "tags": []}
+        usual = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+        return [
+            {"id": at, "title": self.titles[at], **usual} for at in reversed(self.titles) if at in commits
+        ]
 
     def handle_error(self, *_):
         """A client that has given up is no error."""
@@ -45,6 +58,8 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def find(self, path):
         hub = self.server
+        if match := _HISTORY.fullmatch(path):
+            return "", json.dumps(hub.history(match[1], match[2])).encode()
         if match := _API.fullmatch(path):
             commit, files = hub.revisions[match[1], unquote(match[3] or "main")]
             if match[2] == "tree":

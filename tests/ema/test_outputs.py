@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from snapshotfiles import read_only, record_run, small_model, write_edm2
 
 from posthoc import PosthocError, PosthocWarning, reconstruct
+from posthoc.ema.checkpoint import Figure
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.compaction import compact
-from posthoc.ema.finding.figures import Figure
 from posthoc.ema.reconstruction import reconstruct_each
-from posthoc.ema.writing import output_suffix, write_average
+from posthoc.ema.writing import is_intact, output_suffix, write_average
 from posthoc.storage.lock import sole_writer
 
 STEPS = range(100, 900, 100)
@@ -197,3 +197,63 @@ def test_skip_makes_again_an_output_that_was_damaged_in_place(tmp_path, name):
     output.write_bytes(sound[:100_000] + bytes(8) + sound[100_008:])
     assert [skipped(), skipped()] == [False, True]
     assert output.read_bytes()[100_000:100_008] == sound[100_000:100_008]
+
+
+@pytest.mark.parametrize("first_bad", [100, 400, 800])
+def test_the_last_checkpoints_of_a_diverged_run_are_refused_and_the_advice_works(
+    tmp_path, command, first_bad
+):
+    write_folders(tmp_path / "in", value=lambda step: float(step) if step < first_bad else torch.nan)
+    for count in (1, 3):
+        command("--last", count).refused("inf or NaN", "--skip-bad")
+    assert not list(tmp_path.glob("out/*"))
+    if first_bad == 100:
+        assert command("--last", 1, "--skip-bad").code
+        return
+    command("--last", 3, "--skip-bad").ok()
+    (output,) = (tmp_path / "out").iterdir()
+    assert load_file(output / "model.safetensors")["w"][0] == first_bad - 200
+
+
+def test_a_nan_that_is_a_constant_of_the_model_stays(tmp_path):
+    for step in (1, 2):
+        state = {"w": torch.full((9,), float(step)), "unset": torch.tensor(torch.nan)}
+        save_file(state, tmp_path / f"step-{step}.safetensors")
+    assert reconstruct(tmp_path, last=2)["unset"].isnan()
+
+
+RECOMPUTE = """
+import torch
+def fresh(weights):
+    model = torch.nn.Sequential(torch.nn.Linear(24, 40), torch.nn.BatchNorm1d(40), torch.nn.Linear(40, 8))
+    model.load_state_dict(weights)
+    torch.optim.swa_utils.update_bn([torch.eye(24)], model)
+    return model.state_dict()
+"""
+
+
+def test_batchnorm_is_recomputed_or_called_stale(tmp_path, command):
+    (tmp_path / "in").mkdir()
+    for step in (1, 2):
+        (model := small_model())(torch.randn(5, 24))
+        save_file(model.state_dict(), tmp_path / f"in/step-{step}.safetensors")
+    assert "--recompute" not in command("--last", 1).ok().err
+    assert "stale" in command("--last", 2).ok().err
+    (tmp_path / "statistics_of_mine.py").write_text(RECOMPUTE)
+    flags = ("--last", 2, "--skip", "--recompute", f"{tmp_path}/statistics_of_mine.py:fresh")
+    assert "stale" not in command(*flags).ok().err
+    output = tmp_path / "out/phema-0000002-last2.safetensors"
+    model.load_state_dict(load_file(output))
+    torch.testing.assert_close(model[1].running_var, model[0](torch.eye(24)).var(0))
+    assert is_intact(output)
+    with pytest.raises(PosthocError, match="should return the model's state dict"):
+        reconstruct(tmp_path / "in", last=2, recompute=lambda weights: None)
+
+
+def test_compact_deletes_nothing_that_is_in_use(folders, cli):
+    with SnapshotSet.open(folders).in_use(), SnapshotSet.open(folders).in_use():
+        cli("compact", folders, "--keep", 2, "--delete").refused("a sweep")
+        cli("compact", folders, "--keep", 2).ok()
+        assert len(names(folders)) == 8
+    cli("compact", folders, "--keep", 2, "--delete").ok()
+    assert len(names(folders)) == 2

@@ -85,7 +85,7 @@ def test_every_peft_tuner_gives_identical_checkpoints_back_or_is_refused_by_name
             shake(model := tuned(kind))
         for step in SHARES:
             model.save_pretrained(folder / f"checkpoint-{step}")
-        if kind not in PRODUCTS | LINEAR | EMBEDDINGS:
+        if kind not in PRODUCTS | LINEAR | EMBEDDINGS | {"LOKR"}:
             averaged(cli, folder).refused(f"type {kind}", "--tensorwise")
             continue
         averaged(cli, folder).ok()
@@ -195,7 +195,7 @@ def test_locon_with_a_middle_convolution_averages_the_effect(tmp_path, cli):
 @pytest.mark.parametrize(
     "shapes",
     [
-        {"lora_unet_q.lokr_w1": (2, 2), "lora_unet_q.lokr_w2": (3, 3)},
+        {"lora_unet_q.lokr_w1": (2, 2), "lora_unet_q.lokr_w2_a": (3, 3)},
         {"lora_unet_q.a1.weight": (2, 6), "lora_unet_q.a2.weight": (6, 2)},
         {"q.hada_w1_a": (6, 2), "q.hada_w1_b": (2, 6), "q.base_layer.weight": (60, 60)},
         {"q.mixer.weight": (2, 2), "q.lora_A.weight": (2, 6), "q.lora_B.weight": (6, 2)},

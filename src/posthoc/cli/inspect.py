@@ -38,6 +38,11 @@ def _show_snapshots(facts: dict[str, Any]) -> None:
         for row in facts["snapshots"]
     ]
     say_table([facts["unit"], "length", "type", "name", "time from", ""], rows)
+    if facts["parts"]:
+        say(f"\nEach has the parts {' and '.join(part or 'main' for part in facts['parts'])}.")
+    if facts["baselines"]:
+        named = "; ".join(f"{row['name']} ({row['role']})" for row in facts["baselines"])
+        say(f"\nBaselines of a sweep: {named}")
     spans = ", ".join(f"{low} to {high}" if low < high else str(low) for low, high in facts["supported_stds"])
     say(f"\nSupported stds at the last time (predicted error up to {GOOD_ERROR}): {spans or 'none'}\n")
     errors = facts["predicted_errors"]

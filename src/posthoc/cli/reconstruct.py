@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -32,7 +33,9 @@ def _without_garbage_collection() -> Iterator[None]:
         gc.enable()
 
 
-def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bool) -> None:
+def _show(
+    results: list["Reconstruction"], snapshots: "SnapshotSet", loading: str | None, as_json: bool
+) -> None:
     from posthoc.ema.profiles import MixedProfile, to_record
 
     if as_json:
@@ -47,7 +50,8 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
             }
             for result in results
         ]
-        say_json({"unit": snapshots.unit, "snapshots": len(snapshots.snapshots), "outputs": outputs})
+        facts = {"unit": snapshots.unit, "snapshots": len(snapshots.snapshots), "loading": loading}
+        say_json(facts | {"outputs": outputs})
         return
     lora = ["truncation error"] if snapshots.pairs else []
     end = max(result.time for result in results)
@@ -66,6 +70,8 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
         if isinstance(profile, MixedProfile):
             times = " ".join(str(time) for time, _ in profile.coefficients)
             say(f"The {profile} are at these {snapshots.unit}: {times}")
+    if loading:
+        say(loading)
 
 
 @click.command("reconstruct")
@@ -99,6 +105,11 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
     "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Of safetensors outputs."
 )
 @click.option("--rank", type=POSITIVE, help="Of LoRA outputs. [default: the input's]")
+@click.option(
+    "--recompute",
+    metavar="FILE.py:NAME",
+    help="Takes a state dict; returns it with fresh BatchNorm statistics.",
+)
 @click.option("--solver", type=click.Choice(["drift", "paper"]), default="drift", show_default=True)
 @click.option("--skip", is_flag=True, help="Keep whole outputs of the same request and inputs.")
 @click.option("--batch", type=POSITIVE, help="Outputs in each pass over the snapshots. [default: all]")
@@ -106,7 +117,7 @@ def _show(results: list["Reconstruction"], snapshots: "SnapshotSet", as_json: bo
 @read_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @_without_garbage_collection()
-def command(indir: str, as_json: bool, **given: Any) -> None:
+def command(indir: str, recompute: str | None, as_json: bool, **given: Any) -> None:
     """Make averages of any length from snapshots or plain checkpoints."""
     from posthoc.ema.collection import SnapshotSet
     from posthoc.ema.reconstruction import reconstruct_each
@@ -124,4 +135,10 @@ def command(indir: str, as_json: bool, **given: Any) -> None:
     if settings["warmup"] is not None and not (wanted["decay"] or wanted["half_life"]):
         raise PosthocError("--warmup applies only to --outdecay and --outhalflife.")
     snapshots = SnapshotSet.open(indir, **given)
-    _show(list(reconstruct_each(snapshots, **(wanted | settings))), snapshots, as_json)
+    if recompute:
+        from posthoc.config.targets import Importer
+
+        settings["recompute"] = Importer([Path.cwd()]).find(recompute)
+    results = list(reconstruct_each(snapshots, **(wanted | settings)))
+    loading = snapshots.how_to_load(results[-1].path or Path()) if settings["format"] == "same" else None
+    _show(results, snapshots, loading, as_json)

@@ -3,18 +3,18 @@
 import math
 
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.plans import Target
+from posthoc.ema.plans import WeightedSum
 from posthoc.ema.profiles import PLAIN, PowerProfile
 
 POOR_ERROR = 0.25
 _STDS = (0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25)
 
 
-def is_doubtful(target: Target) -> bool:
+def is_doubtful(target: WeightedSum) -> bool:
     return target.error is None or target.error > POOR_ERROR
 
 
-def _better_request(target: Target, error: float, snapshots: SnapshotSet) -> str | None:
+def _better_request(target: WeightedSum, error: float, snapshots: SnapshotSet) -> str | None:
     """The smallest change that gives a good average, if there is one."""
     (drift,) = snapshots.targets([target.profile], target.time)
     if not is_doubtful(drift):
@@ -33,7 +33,7 @@ def _better_request(target: Target, error: float, snapshots: SnapshotSet) -> str
     return f"For {best} it is {errors[best]:.2g}" if errors[best] < 0.8 * error else None
 
 
-def doubt(target: Target, snapshots: SnapshotSet) -> str:
+def doubt(target: WeightedSum, snapshots: SnapshotSet) -> str:
     where = f"at {target.time:,} {snapshots.unit}"
     if target.error is None:
         return f"the plain weights {where} were not stored, so they are estimated."

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,16 @@ import numpy as np
 
 from posthoc import progress
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.finding.survey import SNAPSHOTS
+from posthoc.ema.finding.catalogue import SNAPSHOTS
 from posthoc.ema.profiles import PowerProfile
+from posthoc.ema.readers import deleting_from
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import DriftSystem, covariance, paper_coefficients
 from posthoc.ema.soundness import check_sound
 from posthoc.ema.summary import SHOWN_STDS, errors_by_std
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import discard, recover
+from posthoc.storage.copying import copy_inside
 from posthoc.storage.lock import sole_writer
 from posthoc.storage.replacing import check_apart, replacing
 
@@ -97,9 +100,19 @@ def _files(path: Path) -> list[Path]:
     return sorted(item for item in (path, *path.rglob("*")) if item.is_file())
 
 
-def _holds_copies(folder: Path, snapshots: Sequence[Snapshot], source: Path) -> bool:
+def _copies(snapshots: Sequence[Snapshot], folder: Path) -> dict[Path, Path]:
+    """Each of the snapshots' files and folders, by its copy in `folder`."""
+    return {
+        folder / (path.name if snapshot.parts else snapshot.name): path
+        for snapshot in snapshots
+        for path in snapshot.paths
+    }
+
+
+def _holds_copies(folder: Path, snapshots: Sequence[Snapshot]) -> bool:
     """Whether `folder` holds these snapshots and nothing else, as an earlier call leaves it."""
-    originals = {folder / file.relative_to(source): file for item in snapshots for file in _files(item.path)}
+    copies = _copies(snapshots, folder).items()
+    originals = {copy / file.relative_to(path): file for copy, path in copies for file in _files(path)}
     if set(_files(folder)) != set(originals):
         return False
     return all(filecmp.cmp(copy, original, shallow=False) for copy, original in originals.items())
@@ -109,23 +122,35 @@ def _copy(snapshots: Sequence[Snapshot], source: Path, folder: Path) -> None:
     recover(folder.parent)
     recover(folder)
     if folder.is_file() or any(folder.glob("*")):
-        if _holds_copies(folder, snapshots, source):
+        if _holds_copies(folder, snapshots):
             return
         raise PosthocError(f"{folder} is not an empty folder. Choose a new one.")
     with replacing(folder, ours=lambda _: False, flag=_OUT) as draft:
         draft.mkdir()
         for snapshot in progress.each(snapshots, "copying", len(snapshots)):
-            copy = draft / snapshot.path.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copytree if snapshot.path.is_dir() else shutil.copyfile)(snapshot.path, copy)
+            for copy, path in _copies([snapshot], draft).items():
+                if path.is_file():
+                    shutil.copyfile(path, copy)
+                    continue
+                # Weights that are links to elsewhere are what was averaged, so they go along.
+                linked = [file.path for _, file in snapshot.files if file.path.is_symlink()]
+                ignore = partial(_named_in, linked)
+                copy_inside(path, copy, path if path.is_symlink() or snapshot.label else source, ignore)
+                for file in linked:
+                    shutil.copyfile(file, copy / file.relative_to(path))
+
+
+def _named_in(paths: Sequence[Path], folder: str, _: list[str]) -> list[str]:
+    return [path.name for path in paths if path.parent == Path(folder)]
 
 
 def _delete(snapshots: Sequence[Snapshot]) -> None:
     for count, snapshot in enumerate(snapshots):
         try:
-            discard(snapshot.path)
+            for path in snapshot.paths:
+                discard(path)
         except PosthocError as error:
-            gone = ", ".join(item.path.name for item in snapshots[:count])
+            gone = ", ".join(item.name for item in snapshots[:count])
             raise PosthocError(f"{error} Deleted before it: {gone or 'nothing'}.") from error
 
 
@@ -136,12 +161,12 @@ def _protected(snapshots: SnapshotSet) -> dict[Snapshot, str]:
     links = {path: path.resolve() for path in nearby if path.is_symlink()}
     reasons = {}
     for snapshot in snapshots.snapshots:
-        real = snapshot.path.resolve()
+        real = [path.resolve() for path in snapshot.paths]
         if snapshot.marks:
             reasons[snapshot] = f"its trainer's {' and '.join(sorted(snapshot.marks))}"
             continue
         for link, target in links.items():
-            if target.is_relative_to(real) and not link.is_relative_to(snapshot.path):
+            if any(map(target.is_relative_to, real)) and not link.is_relative_to(snapshot.path):
                 reasons[snapshot] = f"{link.relative_to(snapshots.folder)} links to it"
     return reasons
 
@@ -204,12 +229,14 @@ def compact(
             if run := _run_folder(folder):
                 stack.enter_context(sole_writer(run))
         before = SnapshotSet.open(folder, **options)
+        if delete:
+            stack.enter_context(deleting_from(before.folder))
         if out is not None:
             if Path(out).is_dir() and Path(out).samefile(before.folder):
                 raise PosthocError(
                     f"{out} is not an empty folder: the snapshots are in it. Choose a new one."
                 )
-            check_apart(Path(out), [snapshot.path for snapshot in before.snapshots], _OUT)
+            check_apart(Path(out), before.paths, _OUT)
         checked: set[Snapshot] = set()
 
         def choose_sound() -> list[Snapshot]:
@@ -230,9 +257,9 @@ def compact(
         times = sorted({*_earlier_times(before), *at})
         result = Compaction(
             unit=before.unit,
-            kept=[snapshot.path.name for snapshot in kept],
-            dropped=[snapshot.path.name for snapshot in dropped],
-            protected={snapshot.path.name: reason for snapshot, reason in protected.items()},
+            kept=[snapshot.name for snapshot in kept],
+            dropped=[snapshot.name for snapshot in dropped],
+            protected={snapshot.name: reason for snapshot, reason in protected.items()},
             bytes_before=sum(snapshot.nbytes for snapshot in before.snapshots),
             bytes_after=sum(snapshot.nbytes for snapshot in kept),
             errors=_errors(before, after, shown, before.last_time),

@@ -2,88 +2,55 @@
 
 import json
 import shutil
-import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from posthoc.ema.checkpoint import entries_of
 from posthoc.ema.finding.names import split_suffix
-from posthoc.ema.finding.opening import TRAINING_STATE, folder_checkpoint
-from posthoc.ema.plans import Plan, Target
-from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, record_of
-from posthoc.ema.summing import checksums
+from posthoc.ema.plans import Plan, WeightedSum
+from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot
 from posthoc.ema.summing.execution import result_dtypes
 from posthoc.errors import PosthocError
 from posthoc.storage.text import read_json
 from posthoc.weights.adapters import ADAPTER_CONFIG
-from posthoc.weights.files import INDEX, SUFFIXES, read_contents, seal_pickle
-from posthoc.weights.layout import ITEM_SIZES, Entry, TensorFile, copy_around, reading
+from posthoc.weights.files import seal_pickle
+from posthoc.weights.layout import DamagedFile, Entry, TensorFile, copy_around
 from posthoc.weights.nvidia_pickles import new_ending
-from posthoc.weights.safetensors_file import create_safetensors, open_safetensors, rewrite_metadata
+from posthoc.weights.safetensors_file import create_safetensors, rewrite_metadata
 from posthoc.weights.torch_file import renew_checksums, seal_torch
 
 FORMATS = ("same", "safetensors")
-_CHECKSUM = "output_checksum"
+OUTPUT_CHECKSUM = "output_checksum"
 _STALE_METADATA = ("posthoc", "sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256")
 
 
-def is_flat(latest: Snapshot, form: str) -> bool:
-    return form == "safetensors" or latest.kind == "posthoc"
+@dataclass(frozen=True)
+class Form:
+    """What outputs are like. Each method takes the latest of an output's inputs."""
 
+    format: str = "same"
+    dtype: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)  # added to safetensors files
 
-def suffix_like(latest: Snapshot, form: str) -> str:
-    """How an output's name ends. A folder's has no suffix."""
-    if is_flat(latest, form):
-        return ".safetensors"
-    return "" if latest.path.is_dir() else split_suffix(latest.path)[1]
+    def is_flat(self, latest: Snapshot) -> bool:
+        return self.format == "safetensors" or latest.kind == "posthoc"
 
+    def is_folder(self, latest: Snapshot) -> bool:
+        return not self.is_flat(latest) and bool(latest.origin and latest.origin.places)
 
-def output_name(prefix: str, target: Target, form: str, detail: str = "") -> str:
-    """Like EDM2's: the time in thousands of samples (or in steps), then the length."""
-    latest = target.latest
-    time = target.time // 1000 if latest.unit == "samples" else target.time
-    return f"{prefix}-{time:07d}-{target.profile.tag}{detail}{suffix_like(latest, form)}"
+    def suffix(self, latest: Snapshot) -> str:
+        if self.is_flat(latest):
+            return ".safetensors"
+        return "" if self.is_folder(latest) else split_suffix(latest.files[0][1].path)[1]
 
-
-def stored_record(path: Path, key: str | None = None) -> dict[str, Any] | None:
-    """What a whole output says about itself, which may be nothing; None if it is missing or damaged."""
-    try:
-        if path.is_dir():
-            folder_checkpoint(path, key)
-            return dict(read_json(path / FOLDER_RECORD))
-        contents = read_contents(path)
-        return record_of(TensorFile(path, contents.kind, {}, contents.metadata)) or {}
-    except PosthocError:
-        return None
-
-
-def is_intact(path: Path) -> bool:
-    """Whether a whole output's weights match their checksums. Pickles and sharded files have none here."""
-    if path.is_dir():
-        return all(is_intact(file) for file in path.rglob("*") if file.suffix in SUFFIXES and file.is_file())
-    if path.suffix == ".safetensors":
-        file = open_safetensors(path)
-        if (stored := (record_of(file) or {}).get(_CHECKSUM)) is None:
-            return True
-        return bool(
-            stored == checksums.as_text(sum(_hash_of(path, entry) for entry in file.entries.values()))
-        )
-    if zipfile.is_zipfile(path):
-        with reading(path), zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    return True
-
-
-def _hash_of(path: Path, entry: Entry) -> int:
-    item_size, total = ITEM_SIZES[entry.dtype], 0
-    with path.open("rb") as file:
-        file.seek(entry.offset)
-        for start in range(0, entry.numel, checksums.CHUNK):
-            data = file.read(min(checksums.CHUNK, entry.numel - start) * item_size)
-            total += checksums.tensor_hash("", memoryview(data), item_size, start)
-    return total
+    def dtypes(self, latest: Snapshot) -> dict[str, str]:
+        if self.is_flat(latest) or self.dtype:
+            return result_dtypes(latest, self.dtype)
+        return {name: entry.dtype for name, entry in entries_of(latest.files).items()}
 
 
 def _at_rank(config: dict[str, Any], rank: int, prefix: str = "") -> dict[str, Any]:
@@ -115,42 +82,76 @@ def _carried_metadata(file: TensorFile | None, rank: int | None) -> dict[str, st
 class Output:
     """One output under construction at `path`. `places` says where each tensor's bytes go."""
 
-    def __init__(self, path: Path, plan: Plan, target: Target, form: str, dtype: str | None) -> None:
+    def __init__(self, path: Path, target: WeightedSum, plan: Plan, form: Form) -> None:
         self.places: dict[str, list[Entry]] = defaultdict(list)
-        self._path, self._plan, self._target, self._dtype = path, plan, target, dtype
-        self._shapes, self._dtypes = plan.shapes(), result_dtypes(plan, dtype)
+        self._path, self._target, self._plan, self._form = path, target, plan, form
+        self._shapes, self._dtypes = plan.shapes(), form.dtypes(plan.targets[0].latest)
         self._last_steps: list[Callable[[], object]] = []
-        self._hashes: Mapping[Path | bytes, Sequence[int]] = {}
+        self._checksum_of: Callable[[Path], str] = lambda _: "0" * 16
         latest = target.latest
-        if is_flat(latest, form):
+        if form.is_flat(latest):
             names = {name: name for name in latest.entries} | latest.aliases
             self._new_safetensors(path, names, latest.files[0][1] if len(latest.files) == 1 else None)
             return
-        if dtype is None:
-            self._dtypes = {name: entry.dtype for name, entry in plan.targets[0].latest.entries.items()}
-        if latest.path.is_dir():
-            self._copy_folder(path)
-        for prefix, file in latest.files:
-            self._like(prefix, file)
-        mirrors = latest.origin.mirrors if latest.origin else []
-        for prefix, file in mirrors:
-            self._add_places(prefix, file.entries)
-            if file.path not in [own.path for _, own in latest.files]:
-                self._seal_later(file)
+        try:
+            self._like(latest)
+        except FileNotFoundError as error:
+            if Path(error.filename).is_relative_to(path):
+                raise
+            raise DamagedFile(error.filename, "it is gone") from error
 
-    def finish(self, hashes: Mapping[Path | bytes, Sequence[int]]) -> None:
+    def finish(self, checksum_of: Callable[[Path], str]) -> None:
         """Store the record, which is complete only once the tensors are made."""
-        self._hashes = hashes
+        self._checksum_of = checksum_of
         for step in self._last_steps:
             step()
 
+    def _like(self, latest: Snapshot) -> None:
+        files = latest.files + (latest.origin.mirrors if latest.origin else [])
+        if self._form.is_folder(latest):
+            self._copy_folder(latest, {file.path for _, file in files if file.kind != "sharded"})
+        by_path = defaultdict(list)
+        for prefix, file in files:
+            by_path[file.path].append(file)
+            if file.kind == "safetensors":
+                self._new_safetensors(self._copy_of(file.path), {n: prefix + n for n in file.entries}, file)
+            else:
+                self._add_places(prefix, file.entries)
+        # Other formats are copied, and only the tensors' bytes are replaced.
+        for source, (file, *others) in by_path.items():
+            if file.kind == "safetensors":
+                continue
+            self._seal_later(file)
+            if file.kind != "sharded":  # Those files came with the folder.
+                size = new_ending(file, {})[0] if file.kind == "edm2" else source.stat().st_size
+                holes = [entry for one in (file, *others) for entry in one.entries.values()]
+                copy_around(source, self._copy_of(source), holes, size)
+
+    def _copy_of(self, source: Path) -> Path:
+        origin = self._target.latest.origin
+        return self._path / origin.places[source] if origin and origin.places else self._path
+
+    def _copy_folder(self, latest: Snapshot, averaged: set[Path]) -> None:
+        assert latest.origin
+        for source, place in latest.origin.places.items():
+            copy = self._path / place
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if self._plan.rank and copy.name == ADAPTER_CONFIG:
+                copy.write_text(json.dumps(_at_rank(read_json(source), self._plan.rank), indent=2))
+            elif source not in averaged:
+                shutil.copyfile(source, copy)
+        for name, text in latest.origin.additions.items():
+            (self._path / name).write_text(text)
+        record = self._path / FOLDER_RECORD
+        self._last_steps.append(lambda: record.write_text(json.dumps(self._target.record(), indent=2)))
+
     def _new_safetensors(self, path: Path, names: dict[str, str], like: TensorFile | None) -> None:
-        carried = _carried_metadata(like, self._plan.rank)
+        carried = _carried_metadata(like, self._plan.rank) | dict(self._form.metadata)
 
         def metadata() -> dict[str, str]:
             record = self._target.record()
             if self._target.fingerprint:  # Only such an output can be skipped later.
-                record[_CHECKSUM] = checksums.as_text(sum(self._hashes.get(path, ())))
+                record[OUTPUT_CHECKSUM] = self._checksum_of(path)
             return carried | {"posthoc": json.dumps(record)}
 
         layout = {stored: (self._dtypes[name], self._shapes[name]) for stored, name in names.items()}
@@ -159,31 +160,14 @@ class Output:
         if self._plan.pairs or self._target.fingerprint:
             self._last_steps.append(lambda: rewrite_metadata(path, metadata()))
 
-    def _copy_of(self, source: Path) -> Path:
-        return self._path / source.relative_to(self._target.latest.path)
-
-    def _like(self, prefix: str, file: TensorFile) -> None:
-        path, latest = self._copy_of(file.path), self._target.latest
-        path.parent.mkdir(exist_ok=True)
-        if file.kind == "safetensors":
-            self._new_safetensors(path, {name: prefix + name for name in file.entries}, file)
-            return
-        # Other formats are copied, and only the tensors' bytes are replaced.
-        entries = latest.entries if len(latest.files) == 1 else file.entries
-        self._add_places(prefix, entries)
-        self._seal_later(file)
-        if file.kind != "sharded":  # Those files came with the folder.
-            size = new_ending(file, {})[0] if file.kind == "edm2" else file.path.stat().st_size
-            copy_around(file.path, path, entries.values(), size)
-
     def _add_places(self, prefix: str, entries: dict[str, Entry]) -> None:
         latest = self._target.latest
         for stored, entry in entries.items():
             name = prefix + stored
-            retyped = self._dtype and latest.is_averaged(name) and self._dtypes[name] != entry.dtype
+            retyped = self._form.dtype and latest.is_averaged(name) and self._dtypes[name] != entry.dtype
             if retyped or self._shapes[name] != entry.shape:
                 raise PosthocError(
-                    f"an output in the form of {latest.path.name} keeps its types and shapes. "
+                    f"an output in the form of {latest.name} keeps its types and shapes. "
                     "For --dtype or --rank, add --format safetensors."
                 )
             self.places[name].append(entry.moved(self._copy_of))
@@ -203,30 +187,3 @@ class Output:
         time = {} if file.metadata["nimg"] is None else {"nimg": self._target.time}
         with path.open("ab") as output:
             output.write(new_ending(file, time | {"posthoc": self._target.record()})[1])
-
-    def _copy_folder(self, path: Path) -> None:
-        """Everything but training state and weights. Weights in a second format would be stale."""
-        latest = self._target.latest
-        averaged = {file.path.parent for _, file in latest.files}
-        suffixes = {file.path.suffix for _, file in latest.files}
-
-        def left_out(folder: str, names: list[str]) -> list[str]:
-            weights = (*SUFFIXES, *(suffix + INDEX for suffix in set(SUFFIXES) - suffixes))
-            return [
-                name
-                for name in names
-                if TRAINING_STATE.fullmatch(name) or (Path(folder) in averaged and name.endswith(weights))
-            ]
-
-        shutil.copytree(latest.path, path, ignore=left_out, copy_function=shutil.copyfile)
-        for folder in [path, *filter(Path.is_dir, path.rglob("*"))]:
-            folder.chmod(folder.stat().st_mode | 0o700)
-        for source in latest.origin.companions if latest.origin else ():
-            if not (copy := self._copy_of(source)).exists():
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(source, copy)
-        if rank := self._plan.rank:
-            for config in path.rglob(ADAPTER_CONFIG):
-                config.write_text(json.dumps(_at_rank(read_json(config), rank), indent=2))
-        record = path / FOLDER_RECORD
-        self._last_steps.append(lambda: record.write_text(json.dumps(self._target.record(), indent=2)))

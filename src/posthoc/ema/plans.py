@@ -1,19 +1,23 @@
 """A solved request: which snapshots to add with which coefficients, and the error to expect."""
 
-import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from posthoc.ema.profiles import Profile, to_record
 from posthoc.ema.snapshots import RESULT_FORMAT, VERSION, Snapshot
-from posthoc.ema.summing.coupled import SpectralNorm
-from posthoc.weights.adapters import LoraPair
+from posthoc.errors import PosthocError, suggestion
+from posthoc.weights.adapters import LoraPair, Pair
+from posthoc.weights.coupled import SpectralNorm
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(eq=False)
-class Target:
+class WeightedSum:
     """One average to make. `error` is None for plain weights that were not stored."""
 
     time: int
@@ -24,7 +28,7 @@ class Target:
     latest: Snapshot  # gives the tensors that are not averaged, and the form of the output
     truncation: float | None = None  # of LoRA factors; known once they are made
     fingerprint: str | None = None  # of all that an output file depends on
-    replaced: tuple[str, ...] = ()  # tensors that were given, and are not the average
+    given: dict[str, "Tensor"] = field(default_factory=dict)  # tensors that take the place of their average
 
     def record(self) -> dict[str, Any]:
         """Plain values for the output's metadata."""
@@ -38,8 +42,8 @@ class Target:
             "predicted_error": self.error,
             "truncation_error": self.truncation,
             "fingerprint": self.fingerprint,
-            **({"replaced": list(self.replaced)} if self.replaced else {}),
-            "sources": {snapshot.path.name: weight for snapshot, weight in self.coefficients.items()},
+            **({"replaced": list(self.given)} if self.given else {}),
+            "sources": {snapshot.name: weight for snapshot, weight in self.coefficients.items()},
         }
 
 
@@ -47,10 +51,15 @@ class Target:
 class Plan:
     """Targets that are made in one pass over the snapshots."""
 
-    targets: list[Target]
-    pairs: list[LoraPair] = field(default_factory=list)
+    targets: list[WeightedSum]
+    pairs: list[Pair] = field(default_factory=list)
     rank: int | None = None
     spectral_norms: list[SpectralNorm] = field(default_factory=list)
+    only: list[str] | None = None  # the tensors to make, if not all
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.targets[0].latest.entries) if self.only is None else self.only
 
     @property
     def sources(self) -> list[Snapshot]:
@@ -63,13 +72,24 @@ class Plan:
         return np.array([[target.coefficients.get(item, 0.0) for item in sources] for target in self.targets])
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes = {name: entry.shape for name, entry in self.targets[0].latest.entries.items()}
-        if self.rank:
-            for down, up, *_ in self.pairs:
-                shapes[down] = (self.rank, *shapes[down][1:])
-                shapes[up] = (shapes[up][0], self.rank, *shapes[up][2:])
+        entries = self.targets[0].latest.entries
+        shapes = {name: entries[name].shape for name in self.names}
+        for pair in self.pairs:
+            if self.rank and isinstance(pair, LoraPair):
+                shapes[pair.down] = (self.rank, *shapes[pair.down][1:])
+                shapes[pair.up] = (shapes[pair.up][0], self.rank, *shapes[pair.up][2:])
         return shapes
 
-
-def finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
+    def give(self, target: WeightedSum, replacements: Mapping[str, "Tensor"]) -> None:
+        """Have these tensors stored in place of their averages."""
+        latest, shapes = target.latest, self.shapes()
+        target.given = {latest.aliases.get(name, name): tensor for name, tensor in replacements.items()}
+        for name, tensor in target.given.items():
+            if name not in shapes:
+                raise PosthocError(
+                    f"{latest.path} has no tensor '{name}' to replace.{suggestion(name, shapes)}"
+                )
+            if tuple(tensor.shape) != shapes[name]:
+                raise PosthocError(
+                    f"'{name}' has the shape {shapes[name]}, but its replacement has {tuple(tensor.shape)}."
+                )

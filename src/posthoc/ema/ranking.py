@@ -28,7 +28,7 @@ def worst_first(snapshots: Sequence[Snapshot], maximize: bool | None = None) -> 
                 "Give --maximize or --minimize, or maximize= in Python."
             )
         maximize = directions.pop()
-    if without := [snapshot.path.name for snapshot in snapshots if snapshot not in figures]:
+    if without := [snapshot.name for snapshot in snapshots if snapshot not in figures]:
         warn(f"left out of the best, for lack of a stored '{names[0]}': {first_few(without)}.")
     sign = 1 if maximize else -1
     return sorted(figures, key=lambda snapshot: (sign * figures[snapshot].value, snapshot.time))

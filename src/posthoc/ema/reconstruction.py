@@ -2,20 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from posthoc.ema.advice import doubt, is_doubtful
+from posthoc.ema.batchnorm import (
+    STALE_STATISTICS,
+    STATISTICS,
+    Recompute,
+    has_stale_statistics,
+    recomputed_statistics,
+)
 from posthoc.ema.collection import Length, SnapshotSet
-from posthoc.ema.output_files import OutputFiles
-from posthoc.ema.outputs import FORMATS
-from posthoc.ema.plans import Target
+from posthoc.ema.output_folder import OutputFolder
+from posthoc.ema.outputs import FORMATS, Form
+from posthoc.ema.plans import Plan, WeightedSum
+from posthoc.ema.point import Weights
 from posthoc.ema.profiles import ExponentialProfile, Profile, UniformProfile, as_profile
 from posthoc.ema.snapshots import RESULT_PREFIX, check_prefix
 from posthoc.ema.summing.combine import Progress
-from posthoc.ema.summing.execution import InMemory
+from posthoc.ema.summing.execution import InMemory, result_dtypes
 from posthoc.errors import PosthocError, warn
 from posthoc.progress import bar
 from posthoc.weights.layout import FLOATS
@@ -26,6 +34,8 @@ if TYPE_CHECKING:
 __all__ = ["Reconstruction", "reconstruct", "reconstruct_each"]
 
 Source = str | os.PathLike[str] | SnapshotSet
+Request = Callable[[], Profile]
+"""Asked again after a damaged snapshot is dropped, since the last five are then others."""
 T = TypeVar("T")
 
 
@@ -42,7 +52,7 @@ class Reconstruction:
     skipped: bool = False
 
 
-def _result(target: Target, **where: Any) -> Reconstruction:
+def _result(target: WeightedSum, **where: Any) -> Reconstruction:
     return Reconstruction(target.time, target.profile, target.error, target.truncation, **where)
 
 
@@ -54,21 +64,30 @@ class _Job:
     rank: int | None
     dtype: str | None
     device: str
-    files: OutputFiles | None
+    recompute: Recompute | None
+    files: OutputFolder | None
 
-    def solve(self, profiles: Sequence[Profile]) -> list[Target]:
-        return self.snapshots.targets(profiles, self.at, self.solver)
+    def solve(self, requests: Sequence[Request]) -> list[WeightedSum]:
+        profiles = dict.fromkeys(request() for request in requests)
+        return self.snapshots.targets(list(profiles), self.at, self.solver)
 
-    def run(self, profiles: Sequence[Profile], progress: Progress) -> list[Reconstruction]:
-        """One pass over the snapshots."""
-        plan = self.snapshots.plan(self.solve(profiles), self.rank)
+    def _in_memory(self, plan: Plan, dtype: str | None, progress: Progress | None = None) -> list[Weights]:
+        memory = InMemory(plan, result_dtypes(plan.targets[0].latest, dtype))
+        self.snapshots.make(plan, memory, self.device, progress)
+        return memory.states
+
+    def run(self, requests: Sequence[Request], progress: Progress) -> list[Reconstruction]:
+        """One pass over the snapshots, and with `recompute` one more for each average."""
+        plan = self.snapshots.plan(self.solve(requests), self.rank)
+        for target in plan.targets:
+            if self.recompute:
+                (weights,) = self._in_memory(replace(plan, targets=[target]), None)
+                plan.give(target, recomputed_statistics(self.recompute, weights))
         if self.files:
             self.files.write(plan, self.device, progress)
             return [_result(target, path=self.files.path(target)) for target in plan.targets]
-        self.snapshots.make(plan, memory := InMemory(plan, self.dtype), self.device, progress)
-        return [
-            _result(target, weights=state) for target, state in zip(plan.targets, memory.states, strict=True)
-        ]
+        states = self._in_memory(plan, self.dtype, progress)
+        return [_result(target, weights=state) for target, state in zip(plan.targets, states, strict=True)]
 
 
 def _listed(value: T | Sequence[T] | None) -> Sequence[T]:
@@ -107,6 +126,7 @@ def reconstruct_each(
     solver: str = "drift",
     dtype: "torch.dtype | str | None" = None,
     rank: int | None = None,
+    recompute: Recompute | None = None,
     device: "torch.device | str" = "cpu",
     batch: int | None = None,
     progress: Callable[[float], None] | None = None,
@@ -133,41 +153,52 @@ def reconstruct_each(
     profiles += [snapshots.decay_profile(value, warmup) for value in _listed(decay)]
     profiles += [ExponentialProfile(value, warmup) for value in _listed(half_life)]
     profiles += [UniformProfile(value) for value in _listed(window)]
-    profiles += [snapshots.even_mean(count, at=at) for count in _listed(last)]
-    profiles += [snapshots.even_mean(count, at=at, best=True, maximize=maximize) for count in _listed(best)]
-    if not profiles or (batch is not None and batch < 1):
+    requests: list[Request] = [partial(as_profile, profile) for profile in profiles]
+    requests += [partial(snapshots.even_mean, count, at=at) for count in _listed(last)]
+    choose_best = partial(snapshots.even_mean, at=at, best=True, maximize=maximize)
+    requests += [partial(choose_best, count) for count in _listed(best)]
+    if not requests or (batch is not None and batch < 1):
         raise PosthocError("ask for at least one length, in batches of at least 1.")
     check_prefix(outprefix)
-    files = None if outdir is None else OutputFiles(snapshots, Path(outdir), outprefix, format, kind, rank)
-    job = _Job(snapshots, at, solver, rank, kind, str(device), files)
-    targets = snapshots.despite_damage(lambda: job.solve(list(dict.fromkeys(profiles))))
+    form = Form(format, kind)
+    files = None if outdir is None else OutputFolder(snapshots, Path(outdir), outprefix, form, rank)
+    job = _Job(snapshots, at, solver, rank, kind, str(device), recompute, files)
+    by_profile: dict[Profile, Request] = {}
+    for request in requests:
+        by_profile.setdefault(request(), request)
+    requests = list(by_profile.values())
+    targets = snapshots.despite_damage(partial(job.solve, requests))
     if files:
         files.check(targets)
     if doubtful := [target for target in targets if is_doubtful(target)]:
         more = f" {len(doubtful) - 1} more of the lengths are in doubt too." if doubtful[1:] else ""
         warn(doubt(doubtful[0], snapshots) + more)
-    return _results(job, targets, batch or len(targets), skip, progress)
+    if recompute is None and any(map(has_stale_statistics, targets)):
+        warn(STALE_STATISTICS)
+    elif recompute and not any(name.endswith(STATISTICS) for name in targets[0].latest.entries):
+        raise PosthocError(f"recompute measures BatchNorm's statistics, and {snapshots.folder} holds none.")
+    return _results(job, requests, batch or len(targets), skip and not recompute, progress)
 
 
 def _results(
-    job: _Job, targets: list[Target], batch: int, skip: bool, progress: Progress | None
+    job: _Job, asked: list[Request], batch: int, skip: bool, progress: Progress | None
 ) -> Iterator[Reconstruction]:
-    profiles = []
-    for target in targets:
-        if skip and job.files and job.files.is_done(target):
-            yield _result(target, path=job.files.path(target), skipped=True)
-        else:
-            profiles.append(target.profile)
+    requests = asked
+    if skip and job.files:
+        solved = {target.profile: target for target in job.solve(asked)}
+        done = {profile: target for profile, target in solved.items() if job.files.is_done(target)}
+        requests = [request for request in asked if request() not in done]
+        yield from (_result(target, path=job.files.path(target), skipped=True) for target in done.values())
     with bar("averaging, percent", 100) as shown:
 
         def report(start: int, size: int, share_of_pass: float) -> None:
-            share = (start + share_of_pass * size) / len(profiles)
+            share = (start + share_of_pass * size) / len(requests)
             shown.advance(int(100 * share) - shown.done)
             if progress:
                 progress(share)
 
-        for start in range(0, len(profiles), batch):
-            part = profiles[start : start + batch]
+        for start in range(0, len(requests), batch):
+            part = requests[start : start + batch]
             yield from job.snapshots.despite_damage(partial(job.run, part, partial(report, start, len(part))))
 
 
@@ -187,6 +218,7 @@ def reconstruct(
     solver: str = "drift",
     dtype: "torch.dtype | str | None" = None,
     rank: int | None = None,
+    recompute: Recompute | None = None,
     device: "torch.device | str" = "cpu",
     progress: Callable[[float], None] | None = None,
     **options: Any,
@@ -195,7 +227,8 @@ def reconstruct(
 
     Give its length as a power profile's `std`, a `decay` per step, a `half_life` or a uniform `window`, or
     ask for the even mean of the `last` or the `best` so many checkpoints. It ends `at` a time, by default the
-    last. `options`, such as `prefix`, go to `SnapshotSet.open`.
+    last. `recompute` takes the average and returns it with BatchNorm's statistics measured again. `options`,
+    such as `prefix`, go to `SnapshotSet.open`.
     """
     if sum(length is not None for length in (std, decay, half_life, window, last, best)) != 1:
         raise PosthocError("give exactly one of std, decay, half_life, window, last and best.")
@@ -214,6 +247,7 @@ def reconstruct(
         solver=solver,
         dtype=dtype,
         rank=rank,
+        recompute=recompute,
         device=device,
         progress=progress,
     )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from posthoc.ema.finding.facts import Checkpoint
-from posthoc.ema.finding.figures import Figure
+from posthoc.ema.checkpoint import Checkpoint, Figure, Prefixed
 from posthoc.ema.profiles import Profile, from_record
 from posthoc.errors import PosthocError
+from posthoc.storage.stamps import stamp
 from posthoc.storage.text import check_format
 from posthoc.weights.layout import DamagedFile, Entry, TensorFile, reading
 from posthoc.weights.safetensors_file import open_safetensors
@@ -37,14 +37,40 @@ class Snapshot:
     checksum: str | None = None
     run: str | None = None
     steps: int | None = None
-    files: list[tuple[str, TensorFile]] = field(default_factory=list)  # each with its tensors' name prefix
+    files: Prefixed = field(default_factory=list)  # whose form an output takes
     lead: int = 0  # how far the profile's own clock is ahead of `time`
     certain: bool = True  # False if `time` is only known to the thousand
     marks: frozenset[str] = frozenset()  # 'best' or 'last', where its trainer calls it so
     figure: Figure | None = None  # its stored validation figure
-    counts: str = "steps"  # or epochs, for checkpoints that tell no step
+    counts: str = "steps"  # or epochs or saves, for checkpoints that tell no step
     dated_by: str = "stored"  # where its time comes from
     origin: Checkpoint | None = None  # what was read of another trainer's checkpoint
+    label: str = ""  # what people call it, if not by the last part of its path
+
+    @property
+    def name(self) -> str:
+        return self.label or self.path.name
+
+    @property
+    def parts(self) -> dict[str, Path]:
+        """By name, the files of a model that its trainer saves side by side. Most have none."""
+        return self.origin.parts if self.origin else {}
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files and folders that are wholly its own."""
+        if self.origin and self.origin.is_shared:
+            return list(self.origin.places)
+        return [self.path]
+
+    def stamp(self) -> object:
+        """A checksum or, where it has none, what changes when any file does that an output is made from."""
+        if self.checksum:
+            return self.checksum
+        sources = {entry.source for entry in self.entries.values() if isinstance(entry.source, Path)}
+        sources |= {file.path for _, file in self.files}
+        sources |= set(self.origin.places if self.origin else ())
+        return [self.label, *map(stamp, sorted(sources))]  # The label tells a checkpoint from its EMA.
 
     @property
     def average(self) -> tuple[int, Profile]:

@@ -1,7 +1,8 @@
 """Whether a snapshot can be relied on: all its bytes can be read, match its checksum, and are numbers."""
 
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from posthoc.weights.layout import Files, NotFiniteTensor
 
 # The magnitudes from which float8's bits are not finite.
 _FLOAT8_LIMITS = {"float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C}
+_TRAINED = re.compile(r"(^|[._:])weight$")
 
 
 def _infinities(reader: Reader, name: str) -> list[tuple[int, int]]:
@@ -29,12 +31,35 @@ def _infinities(reader: Reader, name: str) -> list[tuple[int, int]]:
     return found
 
 
+def check_constants(snapshot: Snapshot, names: Collection[str], run: Sequence[Snapshot]) -> None:
+    """Refuse these tensors' infs and NaNs, unless they are constants of the model, as in a mask.
+
+    Those lie in the same place from the `run`'s start, and are neither weights nor most of the model.
+    """
+    sizes = {name: entry.numel for name, entry in snapshot.entries.items()}
+    with Files() as files:
+        reader, first = Reader([snapshot], files), Reader([run[0]], files)
+        for name in sorted(names):
+            dtype = snapshot.entries[name].dtype
+            is_new = dtype == run[0].entries[name].dtype and _infinities(reader, name) != _infinities(
+                first, name
+            )
+            if is_new or _TRAINED.search(name):
+                raise NotFiniteTensor.named(snapshot.path, name)
+        with_nan = [name for name in sorted(names) if snapshot.is_averaged(name) and _has_nan(reader, name)]
+    if sum(sizes[name] for name in with_nan) > sum(sizes.values()) / 2:
+        raise NotFiniteTensor.named(snapshot.path, with_nan[0])
+
+
+def _has_nan(reader: Reader, name: str) -> bool:
+    dtype = reader.snapshots[0].entries[name].dtype
+    return any(np.isnan(floats.decode(bits, dtype)).any() for bits in reader.parts(0, name))
+
+
 def check_sound(snapshot: Snapshot, run: Sequence[Snapshot]) -> None:
-    """An inf or NaN is damage, unless the whole `run` has it in the same place, as with a mask."""
+    """Read all of a snapshot, and refuse it if it is damaged or had diverged."""
     with Files() as files:
         reader = Reader([snapshot], files)
-        infinities = {name: _infinities(reader, name) for name in snapshot.entries}
+        not_finite = [name for name in snapshot.entries if _infinities(reader, name)]
         reader.tally.check([snapshot])
-        for name, found in infinities.items():
-            if found and any(_infinities(Reader([other], files), name) != found for other in run):
-                raise NotFiniteTensor.named(snapshot.path, name)
+    check_constants(snapshot, not_finite, run)

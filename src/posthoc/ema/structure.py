@@ -5,9 +5,9 @@ from functools import cached_property
 
 from posthoc.ema.profiles import PLAIN
 from posthoc.ema.snapshots import Snapshot
-from posthoc.ema.summing.coupled import changing_codes, find_spectral_norms
 from posthoc.errors import PosthocError, warn
 from posthoc.weights.adapters import Adapter, find_adapter
+from posthoc.weights.coupled import changing_codes, find_spectral_norms
 
 
 class Structure:

@@ -40,18 +40,21 @@ def describe_snapshots(snapshots: SnapshotSet) -> dict[str, Any]:
     return {
         "prefix": last.prefix,
         "kind": last.kind,
-        "layout": last.origin.facts.layout if last.origin else last.kind,
+        "layout": (last.origin.facts.trainer or "plain") if last.origin else last.kind,
         "unit": snapshots.unit,
         **_tensor_facts(last.entries),
         "lora_layers": len(snapshots.pairs),
         "bytes": sum(snapshot.nbytes for snapshot in snapshots.snapshots),
         "times": snapshots.times,
+        "parts": list(snapshots.parts),
+        "baselines": [{"role": role, "name": name} for role, name, _ in snapshots.baselines],
+        "rate_decayed": snapshots.rate_decayed,
         "tracked_stds": snapshots.stds,
         "supported_stds": [[span[0], span[-1]] for span in spans],
         "predicted_errors": [{"std": std, "error": errors[std]} for std in SHOWN_STDS],
         "snapshots": [
             {
-                "name": snapshot.path.name,
+                "name": snapshot.name,
                 "time": snapshot.time,
                 "length": str(snapshot.profile),
                 "profile": to_record(snapshot.profile),

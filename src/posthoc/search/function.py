@@ -12,7 +12,6 @@ from torch import Tensor
 from posthoc import distributed, invocation, progress
 from posthoc.config.sweep import DEFAULT_STDS, DEFAULT_TIMES, SweepConfig
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.output_files import identity_of
 from posthoc.ema.point import DEFAULT_MEMORY, WeightCache, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.errors import PosthocError, quietly
@@ -164,7 +163,7 @@ class _AmongLengths(ScoredSweep[Candidate]):
         self.inputs = [snapshot.path for snapshot in snapshots.snapshots]
 
     def prepare(self, work: Workplace) -> None:
-        files = [identity_of(snapshot) for snapshot in self._snapshots.snapshots]
+        files = [snapshot.stamp() for snapshot in self._snapshots.snapshots]
         self.use(self.score, work.store([files, self.score.identity], is_known=False))
 
     def cost(self) -> str:

@@ -13,7 +13,7 @@ from posthoc.weights.layout import FLOATS, Entry
 ADAPTER_CONFIG = "adapter_config.json"
 
 # peft's types whose effect is a product that is factored again, or is linear in the saved tensors.
-_PRODUCTS = {"LORA", "ADALORA", "HIRA"}
+_PRODUCTS = {"LORA", "ADALORA", "HIRA", "LOKR"}
 _LINEAR = {"IA3", "BEFT", "FOURIERFT", "WAVEFT", "C3A", "SHIRA", "PACA", "MISS", "TRAINABLE_TOKENS"}
 # These train ordinary weights or embeddings, which are averaged like those of any network.
 _ORDINARY = {"LN_TUNING", "PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CPT", "CARTRIDGE"}
@@ -23,6 +23,9 @@ _DOWN = re.compile(
     r"(?P<module>|.*[._:])(?P<stem>(?:lora|hira)_(?:embedding_)?|lora\d*\.|lora_linear_layer\.|lora_layer\.)"
     r"(?P<factor>A|a|down)(?P<tail>|\..+)"
 )
+_KRON = re.compile(r"(|.*[.:])lokr_w1(?:_a)?(|\..+)")
+_MAGNITUDE = re.compile(r"dora_scale|lora_magnitude_vector|\.magnitude$")
+_CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
 _MIDDLES = ("lora_E", "lora_diag", "lora_mid")  # AdaLoRA's and KaSA's diagonals, LoCon's Tucker core
 # What may lie beside the factors without depending on their basis.
 _HARMLESS = re.compile(
@@ -44,11 +47,41 @@ class LoraPair(NamedTuple):
     middle: str | None = None  # between the two: a diagonal, or a convolution of (rank, rank, ...)
 
 
+class KronPair(NamedTuple):
+    """LoKr's two factors. Each is whole, or the product of its `a` and `b`, perhaps through a Tucker core."""
+
+    w1: str | None
+    w1_a: str | None
+    w1_b: str | None
+    w2: str | None
+    w2_a: str | None
+    w2_b: str | None
+    t2: str | None
+    alpha: str | None  # It scales the product only if a factor has a rank.
+
+    @property
+    def first(self) -> list[str]:
+        return list(filter(None, self[:3]))
+
+    @property
+    def second(self) -> list[str]:
+        return list(filter(None, self[3:7]))
+
+    @property
+    def up(self) -> str:
+        """A tensor that the effect is linear in, as it is in LoRA's B."""
+        return self.first[0]
+
+
+Pair = LoraPair | KronPair
+
+
 @dataclass
 class Adapter:
-    pairs: list[LoraPair] = field(default_factory=list)
+    pairs: list[Pair] = field(default_factory=list)
     resizable: bool = False  # whether its loader takes it at another rank
     unknown: str | None = None  # what keeps it from being averaged by its effect
+    scaled: list[str] = field(default_factory=list)  # the tensors that a strength multiplies, if one can
 
 
 def _rank(entries: Mapping[str, Entry], down: str, up: str) -> int | None:
@@ -81,6 +114,42 @@ def _pair(entries: Mapping[str, Entry], match: re.Match[str]) -> LoraPair | None
     alpha = next((name for name in (f"{module}alpha", f"{module}{stem}alpha") if name in entries), None)
     is_scalar = alpha is not None and alpha.endswith((".alpha", ":alpha")) and entries[alpha].numel == 1
     return LoraPair(down, up, alpha if is_scalar else None, middle)
+
+
+def _is_factor(shapes: list[tuple[int, ...]]) -> bool:
+    """Whether these are the shapes of a whole LoKr factor, or of tensors that multiply to one."""
+    match shapes:
+        case [(_, _, *_)]:
+            return True
+        case [(_, rank), (same, _, *_)]:
+            return rank == same > 0
+        case [(rank, _), (same, _), (rows, columns, *_)]:
+            return rank == same == rows == columns > 0
+    return False
+
+
+def _kron_pair(entries: Mapping[str, Entry], match: re.Match[str]) -> KronPair | None:
+    module, tail = match.groups()
+    names = [f"{module}lokr_{part}{tail}" for part in KronPair._fields[:-1]]
+    w1, w1_a, w1_b, w2, w2_a, w2_b, t2 = (name if name in entries else None for name in names)
+    alpha = f"{module}alpha"
+    has_scale = bool(w1_a or w2_a) and alpha in entries and entries[alpha].numel == 1
+    pair = KronPair(w1, w1_a, w1_b, w2, w2_a, w2_b, t2, alpha if has_scale else None)
+    for whole, factor in ((w1, pair.first), (w2, pair.second)):
+        are_floats = {entries[name].dtype for name in factor} <= {*FLOATS, "float64"}
+        if not are_floats or bool(whole) != (len(factor) == 1):
+            return None
+        if not _is_factor([entries[name].shape for name in factor]):
+            return None
+    return pair
+
+
+def _scaled(entries: Mapping[str, Entry], pairs: list[Pair], configs: list[dict[str, Any]]) -> list[str]:
+    """None where a magnitude undoes the scale, as in DoRA, or where the base was changed to fit the start."""
+    changes_base = any(_CHANGES_BASE.match(str(config.get("init_lora_weights"))) for config in configs)
+    if changes_base or any(_MAGNITUDE.search(name) for name in entries):
+        return []
+    return [pair.up for pair in pairs] + [name for name in entries if "hada_w1_a" in name]
 
 
 def _unknown_tensors(
@@ -121,16 +190,19 @@ def _unknown_setting(config: dict[str, Any], ranks: Iterable[int]) -> str | None
 
 def find_adapter(entries: Mapping[str, Entry], folders: Iterable[Path] = ()) -> Adapter:
     """The adapter among these tensors, if any. `folders` may hold its `adapter_config.json`."""
-    pairs, ranks = [], {}
+    loras, ranks = [], {}
     for match in filter(None, map(_DOWN.fullmatch, entries)):
         if pair := _pair(entries, match):
-            pairs.append(pair)
+            loras.append(pair)
             module = match["module"] + (match["stem"] if match["module"].endswith("_") else "")
             ranks[module] = entries[pair.down].shape[0]
+    krons = [_kron_pair(entries, match) for match in filter(None, map(_KRON.fullmatch, entries))]
+    pairs: list[Pair] = [*loras, *filter(None, krons)]
     configs = [config_in(folder, ADAPTER_CONFIG) for folder in sorted(set(folders))]
+    scaled = _scaled(entries, pairs, configs)
     unknown = next(filter(None, (_unknown_setting(config, ranks.values()) for config in configs)), None)
     unknown_tensor = next(_unknown_tensors(entries, ranks, {name for pair in pairs for name in pair}), None)
     if unknown or unknown_tensor:
-        return Adapter(unknown=unknown or f"an adapter with the tensor '{unknown_tensor}'")
-    resizable = not any(pair.middle or "hira_" in pair.down for pair in pairs)
-    return Adapter([pair for pair in pairs if entries[pair.down].numel], resizable)
+        return Adapter(unknown=unknown or f"an adapter with the tensor '{unknown_tensor}'", scaled=scaled)
+    resizable = not krons and not any(pair.middle or "hira_" in pair.down for pair in loras)
+    return Adapter([pair for pair in pairs if entries[pair.up].numel], resizable, scaled=scaled)

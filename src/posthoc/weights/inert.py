@@ -6,8 +6,9 @@ Each global becomes a stand-in of ours: a container, the location of a tensor, o
 import io
 import math
 import pickle
+import re
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ STORAGE_DTYPES = {
     "ComplexFloat": "complex64",
 }
 _MAX_EXPANDED = 2**30  # bytes; with strides of 0, a few stored numbers can claim any size
+_MAX_VISITED = 2_000_000
+_TENSOR_MAKER = re.compile(r"torch\._utils\._rebuild_\w+|torch\..*\.ShardedTensor")
 
 
 class Storage(NamedTuple):
@@ -87,6 +90,18 @@ def _tensor(storage: Storage, start: int, shape: Any, strides: Any, dtype: str) 
     return Entry(storage.source, offset, dtype, shape, None if dense or not expected else strides)
 
 
+def _stand_in(name: str) -> type[Inert]:
+    return type("Inert", (Inert,), {"name": name})
+
+
+def _local_part(tensor: Any, state: Any) -> Any:
+    """Of a DTensor, the shard that its rank saved. Other tensors stay as they are."""
+    for values in state if isinstance(state, tuple) else (state,):  # Slots come second.
+        if isinstance(values, dict) and type(values.get("_local_tensor")) is Entry:
+            return values["_local_tensor"]
+    return tensor
+
+
 def _dtype_name(record: Any) -> str:
     return record.name.rpartition(".")[2]
 
@@ -101,6 +116,12 @@ class InertUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, locate: Callable[[Any], Any]) -> None:
         super().__init__(io.BytesIO(data), encoding="latin1")
         self._locate = locate
+        self.tensors: list[Entry] = []
+        """All that it has come across."""
+
+    def _tensor(self, *args: Any) -> Entry:
+        self.tensors.append(_tensor(*args))
+        return self.tensors[-1]
 
     def persistent_load(self, pid: Any) -> Any:
         return self._locate(pid)
@@ -119,14 +140,23 @@ class InertUnpickler(pickle.Unpickler):
             case "torch.storage", "_load_from_bytes":
                 return lambda payload: self._locate(payload)
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
-                return lambda *args: _tensor(args[0], args[1], args[2], args[3], args[0].dtype)
+                return lambda *args: self._tensor(*args[:4], args[0].dtype)
             case "torch._utils", "_rebuild_tensor_v3":
-                return lambda *args: _tensor(args[0], args[1], args[2], args[3], _dtype_name(args[6]))
+                return lambda *args: self._tensor(*args[:4], _dtype_name(args[6]))
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
             case "torch._tensor", "_rebuild_from_type_v2":
-                return lambda rebuild, _, args, __: rebuild(*args)
-        return type("Inert", (Inert,), {"name": f"{module}.{name}"})
+                return lambda rebuild, _, args, state: _local_part(rebuild(*args), state)
+            # dill and cloudpickle store a class by value, as a call that gives the class.
+            case _, "_load_type":
+                return lambda name: self.find_class(
+                    "collections" if name == "OrderedDict" else "builtins", name
+                )
+            case _, "_create_type" | "_create_namedtuple" | "_make_skeleton_class" | "_make_skeleton_enum":
+                return lambda *args: _stand_in(next((item for item in args if isinstance(item, str)), ""))
+            case _, "_class_setstate":
+                return lambda kind, _: kind
+        return _stand_in(f"{module}.{name}")
 
 
 def as_numpy(value: Any) -> Any:
@@ -158,22 +188,47 @@ def attributes(value: Any) -> dict[str, Any]:
     return state if isinstance(state, dict) else {}
 
 
-def module_entries(module: Any, prefix: str = "") -> dict[str, Entry]:
+def is_unread_tensor(value: Any) -> bool:
+    return isinstance(value, Inert) and bool(_TENSOR_MAKER.fullmatch(value.name))
+
+
+class Budget:
+    """Ends a walk through a pickle whose few objects refer to each other over and over."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_VISITED
+
+    def spend(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise ValueError(f"it names over {_MAX_VISITED:,} values")
+
+
+def submodules(module: Any, budget: Budget | None = None) -> Iterator[tuple[str, dict[str, Any], Any]]:
+    """A pickled `nn.Module` and those within it, each with its tensors' prefix and its attributes."""
+    budget, waiting = budget or Budget(), [("", module)]
+    while waiting:
+        prefix, module = waiting.pop()
+        state = attributes(module)
+        children = state.get("_modules", {})
+        # The length of a name counts too: a module that holds itself makes ever longer ones.
+        budget.spend(
+            10 + len(prefix) // 64 + len(state.get("_parameters", ())) + len(state.get("_buffers", ()))
+        )
+        yield prefix, state, module
+        waiting += [(f"{prefix}{name}.", child) for name, child in reversed(children.items())]
+
+
+def module_entries(module: Any, budget: Budget | None = None) -> dict[str, Entry]:
     """The state dict of a pickled `nn.Module`."""
-    state = attributes(module)
-    hidden = state.get("_non_persistent_buffers_set") or ()
-    own = {**state.get("_parameters", {}), **state.get("_buffers", {})}
-    entries = {
-        prefix + name: item for name, item in own.items() if type(item) is Entry and name not in hidden
-    }
-    for name, child in state.get("_modules", {}).items():
-        entries.update(module_entries(child, f"{prefix}{name}."))
+    entries = {}
+    for prefix, state, _ in submodules(module, budget) if attributes(module) else ():
+        hidden = state.get("_non_persistent_buffers_set") or ()
+        for name, item in {**state.get("_parameters", {}), **state.get("_buffers", {})}.items():
+            if type(item) is Entry and name not in hidden:
+                entries[prefix + name] = item
     return entries
 
 
-def buffer_names(module: Any, prefix: str = "") -> set[str]:
-    state = attributes(module)
-    names = {prefix + name for name in state.get("_buffers", ())}
-    for name, child in state.get("_modules", {}).items():
-        names |= buffer_names(child, f"{prefix}{name}.")
-    return names
+def buffer_names(module: Any) -> set[str]:
+    return {prefix + name for prefix, state, _ in submodules(module) for name in state.get("_buffers", ())}

@@ -25,6 +25,8 @@ ITEM_SIZES = {
 }
 FLOATS = ("float32", "float16", "bfloat16")
 _MAX_DIMENSIONS, _MAX_ELEMENTS = 32, 2**56
+_ALWAYS_PLAUSIBLE, _MOST_REPEATS = 2**28, 64  # Bytes of a mask; uses of a layer whose weights are tied.
+_SAMPLED = 1024  # values
 
 
 class DamagedFile(PosthocError):
@@ -50,6 +52,13 @@ def is_shape(lengths: Sequence[object]) -> bool:
     """Whether numpy and torch can make a tensor of this shape, even if one of its lengths is 0."""
     whole = [length for length in lengths if type(length) is int and length >= 0]
     return len(whole) == len(lengths) <= _MAX_DIMENSIONS and math.prod(filter(None, whole)) < _MAX_ELEMENTS
+
+
+def check_stated_size(path: Path, entries: Iterable["Entry"]) -> None:
+    """Refuse tensors that make gigabytes of a few stored numbers, by their strides or by sharing them."""
+    stated = sum(entry.nbytes for entry in entries)
+    if stated > _ALWAYS_PLAUSIBLE and stated > _MOST_REPEATS * (size := path.stat().st_size):
+        raise DamagedFile(path, f"its tensors state {stated:,} bytes, and it has {size:,}")
 
 
 class Entry(NamedTuple):
@@ -181,6 +190,14 @@ class Files:
             with path.open("r+b") as file:
                 file.seek(entry.offset + start * size)
                 file.write(data)
+
+
+def sample(entry: Entry, files: Files) -> bytearray:
+    """Bytes from the middle of a tensor, by which to tell whether two are the same."""
+    count = min(entry.numel, _SAMPLED)
+    data = bytearray(count * ITEM_SIZES[entry.dtype])
+    files.read(entry, (entry.numel - count) // 2, memoryview(data))
+    return data
 
 
 def _strided(entry: Entry, mode: Any) -> np.ndarray:

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from posthoc.errors import PosthocError
-from posthoc.weights.inert import Inert, as_numpy, attributes, buffer_names, module_entries
-from posthoc.weights.layout import DamagedFile, TensorFile, reading
+from posthoc.weights.inert import Inert, as_numpy, attributes, buffer_names, module_entries, submodules
+from posthoc.weights.layout import DamagedFile, TensorFile, check_stated_size, reading
 from posthoc.weights.pickles import load_lazily, realised
 from posthoc.weights.sibling_pickles import Template
 
@@ -48,6 +48,7 @@ def _open(path: Path) -> tuple[TensorFile, dict[str, Any]]:
         entries = module_entries(top.get("ema")) if isinstance(top, dict) else {}
         if not entries:
             raise DamagedFile(path, "it is not an EDM2 pickle: it has no network under 'ema'")
+        check_stated_size(path, entries.values())
         nimg = as_numpy(top.get("nimg"))
         metadata = {
             "nimg": None if nimg is None else int(nimg),
@@ -84,11 +85,10 @@ def _numbers(record: Any) -> dict[str, float]:
     return {name: float(value) for name, value in values.items() if isinstance(value, numbers.Real)}
 
 
-def _parts(module: Any, name: str = "") -> Iterator[tuple[str, Part]]:
-    public = {key: value for key, value in attributes(module).items() if not key.startswith("_")}
-    yield name, Part(_class_name(module), _numbers(module), realised(public))
-    for key, child in attributes(module).get("_modules", {}).items():
-        yield from _parts(child, f"{name}.{key}" if name else key)
+def _parts(network: Any) -> Iterator[tuple[str, Part]]:
+    for prefix, state, module in submodules(network):
+        public = {key: value for key, value in state.items() if not key.startswith("_")}
+        yield prefix.removesuffix("."), Part(_class_name(module), _numbers(module), realised(public))
 
 
 def read_network(path: str | os.PathLike[str]) -> Network:
@@ -122,7 +122,9 @@ def read_module(path: Path) -> Network:
 
     with reading(path):
         top = load_lazily(path)[0]
-        tensors = read_entries(module_entries(top))
+        entries = module_entries(top)
+        check_stated_size(path, entries.values())
+        tensors = read_entries(entries)
         return Network(tensors, _init_kwargs(top), None, {}, _class_name(top), modules=dict(_parts(top)))
 
 

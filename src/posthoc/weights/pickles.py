@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from posthoc.weights.inert import STORAGE_DTYPES, Inert, InertUnpickler, Storage, as_numpy
-from posthoc.weights.layout import ITEM_SIZES, DamagedFile, Entry, reading
+from posthoc.weights.layout import ITEM_SIZES, DamagedFile, Entry, check_stated_size, reading
 
 Bytes = bytes | mmap.mmap
 
@@ -100,7 +100,10 @@ def load_lazily(path: Path) -> tuple[Any, int]:
             return _storage(path, data, *payload)
 
         text, end = skeleton(data)
-        return InertUnpickler(text, locate).load(), end
+        unpickler = InertUnpickler(text, locate)
+        value = unpickler.load()
+        check_stated_size(path, unpickler.tensors)
+        return value, end
 
 
 def realised(value: Any, seen: dict[int, Any] | None = None) -> Any:

@@ -192,7 +192,8 @@ def test_every_layout_gives_the_mean_in_its_own_form(tmp_path, cli, trainer):
     (run,) = facts["snapshot_sets"]
     assert run["unit"] == ("steps" if trainer in BY_STEP else "epochs")
     assert len(run["snapshots"]) == 5
-    assert {row["name"] for row in run["snapshots"] + facts["left_out"]} == inputs | {output.name}
+    named = {row["name"].partition("/")[0] for row in run["snapshots"] + facts["left_out"]}
+    assert named == inputs | {output.name}
 
 
 def test_outputs_load_as_their_inputs_did(tmp_path, cli):

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from posthoc import PosthocError
 from posthoc.cli.options import parse_seeds
 from posthoc.cli.snapshot_options import parse_list
+from posthoc.ema.finding.catalogue import catalogue_folder
 from posthoc.ema.finding.foreign import ReadOptions
 from posthoc.ema.finding.names import parse_name
-from posthoc.ema.finding.survey import survey_folder
 from posthoc.ema.snapshots import Snapshot
 from posthoc.units import parse_count
 
@@ -127,9 +127,9 @@ def test_every_file_of_any_folder_is_used_or_named_once(files):
     with tempfile.TemporaryDirectory() as folder:
         for number, (stem, stored) in enumerate(files.items()):
             torch.save({"model": {"w": torch.tensor([number // 2])}, **stored}, f"{folder}/{stem}.pt")
-        survey = survey_folder(Path(folder), ReadOptions())
-    items = [item for run in survey.runs.values() for item in run]
+        catalogue = catalogue_folder(Path(folder), ReadOptions())
+    items = [item for run in catalogue.runs.values() for item in run]
     if all(isinstance(item, Snapshot) for item in items):  # Otherwise a run is refused.
-        assert sorted(item.path.stem for item in items + survey.left_out) == sorted(files)
-        for times in ([item.time for item in run] for run in survey.runs.values()):
+        assert sorted(item.path.stem for item in items + catalogue.left_out) == sorted(files)
+        for times in ([item.time for item in run] for run in catalogue.runs.values()):
             assert times == sorted(set(times)) and times[0] > 0

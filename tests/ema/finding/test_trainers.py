@@ -113,7 +113,7 @@ def test_diffusers_folders_with_an_ema_and_a_lora(tmp_path, cli):
             unet.save_pretrained(tmp_path / f"full/checkpoint-{step}/{part}")
         factors = {"to_q.lora.down.weight": sign * down, "to_q.lora.up.weight": sign * up}
         StableDiffusionPipeline.save_lora_weights(tmp_path / f"lora/checkpoint-{step}", factors)
-    assert "unet_ema is not averaged" in cli("inspect", tmp_path / "full").ok().err
+    assert "--key unet_ema" in cli("inspect", tmp_path / "full").ok().err
     output = written(cli, tmp_path / "full", "--last", 2)
     assert UNet2DModel.from_pretrained(output, subfolder="unet").conv_in.bias.eq(3).all()
     state, *_ = StableDiffusionPipeline.lora_state_dict(written(cli, tmp_path / "lora", "--last", 2))

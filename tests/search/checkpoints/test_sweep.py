@@ -208,9 +208,9 @@ def test_snapshots_end_in_the_form_of_lightnings_checkpoint(tmp_path):
 def test_adapters_without_a_mean_compete_as_they_are(tmp_path):
     (run := tmp_path / "run").mkdir()
     for step in range(1, 7):
-        factors = {f"lora_unet_a.lokr_w{n}": torch.full((2, 2), step - 2.2) for n in (1, 2)}
+        factors = {f"lora_unet_a.oft_r{n}": torch.full((2, 2), step - 2.2) for n in (1, 2)}
         save_file(factors, run / f"style-step{step:08d}.safetensors")
-    record = sweep(run, tmp_path / "out", lambda weights: weights["lora_unet_a.lokr_w1"].abs().sum())
+    record = sweep(run, tmp_path / "out", lambda weights: weights["lora_unet_a.oft_r1"].abs().sum())
     assert record["winner"]["label"] == "step 2" and "Only single checkpoints" in record["notes"][0]
 
 

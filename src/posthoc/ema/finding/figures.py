@@ -2,18 +2,13 @@
 
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
+from posthoc.ema.checkpoint import Figure
 from posthoc.weights.contents import stored_number
 
 LOWER_IS_BETTER = "loss|error|err|ppl|perplexity|nll|bpb|bpd|fid|fvd|kid|lpips|wer|cer|rmse|mse|mae"
 HIGHER_IS_BETTER = "accuracy|acc|top1|top5|f1|auroc|auc|map|miou|iou|dice|bleu|psnr|ssim|reward|fitness"
-
-
-class Figure(NamedTuple):
-    name: str  # as the trainer calls it, such as eval_loss
-    value: float
-    maximize: bool | None  # None if neither the trainer nor the name tells the direction
 
 
 def direction(name: str) -> bool | None:

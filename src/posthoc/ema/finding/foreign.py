@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from posthoc.ema.finding.found import Found
@@ -81,7 +81,8 @@ def ema_pytorch_snapshot(file: TensorFile, index: int, calls: int, options: Read
     # Updates fall on calls 1, every + 1, ..., and call n blends as if it were at time n + 1.
     end = (calls - 1) // every * every + 2
     profile = PowerProfile(exponent)
-    snapshot = Snapshot(file.path, "ema-pytorch", "ema", calls, profile, entries, files=[("", file)])
+    files = [("", replace(file, entries=entries))]
+    snapshot = Snapshot(file.path, "ema-pytorch", "ema", calls, profile, entries, files=files)
     snapshot.lead, snapshot.dated_by = end - calls, "name"
     return snapshot
 
@@ -102,4 +103,5 @@ def checkpoint_snapshot(found: Found, run: str, counts: str) -> Snapshot:
         counts=counts,
         dated_by=found.dated_by,
         origin=checkpoint,
+        label=found.label,
     )

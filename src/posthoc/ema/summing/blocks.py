@@ -110,11 +110,13 @@ class Tally:
 
     checksums: list[int]
     nbytes: int = 0
+    not_finite: set[str] = field(default_factory=set)  # tensors with the same inf or NaN in all snapshots
 
     @classmethod
     def joined(cls, tallies: Sequence["Tally"]) -> "Tally":
         parts = zip(*(tally.checksums for tally in tallies), strict=True)
-        return cls([sum(part) for part in parts], sum(tally.nbytes for tally in tallies))
+        not_finite = {name for tally in tallies for name in tally.not_finite}
+        return cls([sum(part) for part in parts], sum(tally.nbytes for tally in tallies), not_finite)
 
     def check(self, snapshots: Sequence[Snapshot]) -> None:
         """To be called once every tensor of every snapshot has been read exactly once."""

@@ -75,6 +75,9 @@ class _Worker:
             name = [piece.name for piece in block.pieces if piece.column <= columns[changing[0]]][-1]
             raise NotFiniteTensor.named(reader.snapshots[worst].path, name)
         sums[:, columns] = values[0]
+        for name, _, size, at in block.pieces:
+            if ((at <= columns) & (columns < at + size)).any():
+                self._reader.tally.not_finite.add(name)
         parts = [
             floats.encode(sums[:, at : at + size], block.dtype, name) for name, _, size, at in block.pieces
         ]

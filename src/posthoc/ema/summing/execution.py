@@ -1,7 +1,6 @@
 """Carrying out a plan, into memory or into files. Torch is imported only where it is needed."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from posthoc.ema.plans import Plan
+from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.summing import checksums, floats
 from posthoc.ema.summing.blocks import Reader, Tally
 from posthoc.ema.summing.combine import Progress, combine
 from posthoc.ema.summing.joint import JointAverages
-from posthoc.weights.layout import Entry, Files
+from posthoc.weights.layout import ITEM_SIZES, Entry, Files
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,9 +36,9 @@ class Destination(ABC):
         self.write(output, name, 0, floats.convert(bits, stored, self.dtypes[name], name))
 
 
-def result_dtypes(plan: Plan, dtype: str | None) -> dict[str, str]:
+def result_dtypes(latest: Snapshot, dtype: str | None) -> dict[str, str]:
     """`dtype` for what is averaged, float32 or better by default. What is copied keeps a wider type."""
-    latest, dtypes = plan.targets[0].latest, {}
+    dtypes = {}
     for name, entry in latest.entries.items():
         narrow = entry.dtype in ("float16", "bfloat16")
         if latest.is_averaged(name) and entry.dtype != "complex64":
@@ -49,11 +49,11 @@ def result_dtypes(plan: Plan, dtype: str | None) -> dict[str, str]:
 
 
 class InMemory(Destination):
-    def __init__(self, plan: Plan, dtype: str | None) -> None:
+    def __init__(self, plan: Plan, dtypes: Mapping[str, str]) -> None:
         import torch
 
-        self.dtypes, shapes = result_dtypes(plan, dtype), plan.shapes()
-        types = {name: getattr(torch, kind) for name, kind in self.dtypes.items()}
+        self.dtypes, shapes = dtypes, plan.shapes()
+        types = {name: getattr(torch, dtypes[name]) for name in shapes}
         self.states = [
             {name: torch.empty(shape, dtype=types[name], device="cpu") for name, shape in shapes.items()}
             for _ in plan.targets
@@ -62,8 +62,9 @@ class InMemory(Destination):
             {name: tensor.view(-1).view(torch.uint8).numpy() for name, tensor in state.items()}
             for state in self.states
         ]
+        aliases = plan.targets[0].latest.aliases
         for state in self.states:
-            state.update({alias: state[name] for alias, name in plan.targets[0].latest.aliases.items()})
+            state.update({alias: state[name] for alias, name in aliases.items() if name in state})
 
     def write(self, output: int, name: str, start: int, bits: np.ndarray) -> None:
         self.data[output][name].view(bits.dtype)[start : start + len(bits)] = bits
@@ -75,15 +76,26 @@ class InFiles(Destination):
     def __init__(self, places: Sequence[Mapping[str, Sequence[Entry]]], files: Files) -> None:
         self._places, self._files = places, files
         self.dtypes = {name: entries[0].dtype for name, entries in places[0].items()}
-        self.hashes: dict[Path | bytes, list[int]] = defaultdict(list)
-        """Each file's shares of its checksum. Lists, since several threads add to them."""
+        self._hashes: dict[Path | bytes, dict[int, list[int]]] = {
+            entry.source: {} for output in places for entries in output.values() for entry in entries
+        }
+        """The shares of each file's checksum, by their tensor's offset. Several threads add to the lists."""
 
     def write(self, output: int, name: str, start: int, bits: np.ndarray) -> None:
-        data = bits.data.cast("B")
-        share = checksums.tensor_hash("", data, bits.itemsize, start)
         for entry in self._places[output][name]:
+            data = floats.convert(bits, self.dtypes[name], entry.dtype, name).data.cast("B")
             self._files.write(entry, start, data)
-            self.hashes[entry.source].append(share)
+            share = checksums.tensor_hash("", data, ITEM_SIZES[entry.dtype], start)
+            self._hashes[entry.source].setdefault(entry.offset, []).append(share)
+
+    def put(self, output: int, name: str, tensor: "Tensor") -> None:
+        for entry in self._places[output][name] if tensor.numel() else ():
+            self._hashes[entry.source].pop(entry.offset, None)  # It may take the place of an average.
+        super().put(output, name, tensor)
+
+    def checksum(self, path: Path) -> str:
+        """Of all that was written to one file."""
+        return checksums.as_text(sum(map(sum, self._hashes.get(path, {}).values())))
 
 
 def _read_tensor(reader: Reader, index: int, name: str) -> "Tensor":
@@ -102,9 +114,11 @@ def _copy(plan: Plan, names: Sequence[str], reader: Reader, destination: Destina
         if not outputs and not snapshot.checksum:
             continue
         for name in names:
-            start = 0
+            start, dtype = 0, snapshot.entries[name].dtype
             for part in reader.parts(index, name):
-                bits = floats.convert(part, snapshot.entries[name].dtype, destination.dtypes[name], name)
+                if snapshot.is_averaged(name) and not floats.all_finite(part, dtype):
+                    reader.tally.not_finite.add(name)
+                bits = floats.convert(part, dtype, destination.dtypes[name], name)
                 for output in outputs:
                     destination.write(output, name, start, bits)
                 start += len(part)
@@ -123,10 +137,14 @@ def execute_share(
 ) -> Tally:
     """Do a `share` of the tensors and blocks. Checksums can be checked only once all shares are joined."""
     sources, latest = plan.sources, plan.targets[0].latest
-    joint = {name for group in (*plan.pairs, *plan.spectral_norms) for name in group}
-    names = [name for name in latest.entries if name not in joint]
-    copied = [name for name in names if not latest.is_averaged(name)]
-    averaged = {name: destination.dtypes[name] for name in names if latest.is_averaged(name)}
+    # One snapshot as it is needs no arithmetic.
+    is_copy = len(sources) == 1 and not plan.rank
+    joint = {name for group in (*plan.pairs, *plan.spectral_norms) for name in group if not is_copy}
+    names = [name for name in plan.names if name not in joint]
+    copied = [name for name in names if is_copy or not latest.is_averaged(name)]
+    averaged = {name: destination.dtypes[name] for name in names if not is_copy and latest.is_averaged(name)}
+    for target in plan.targets if plan.pairs else ():
+        target.truncation = 0.0
     with Files() as files:
         reader = Reader(sources, files)
         _copy(plan, copied[share], reader, destination)
@@ -143,6 +161,9 @@ def execute(
     """Fill `destination`. If this raises, what it holds must not be used."""
     tally = execute_share(plan, destination, slice(None), device, progress)
     tally.check(plan.sources)
+    for output, target in enumerate(plan.targets):
+        for name, tensor in target.given.items():
+            destination.put(output, name, tensor.detach().cpu())
     if progress:
         progress(1.0)
     return tally

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from posthoc.ema.plans import Plan
-from posthoc.ema.summing.coupled import SpectralNorm
+from posthoc.ema.summing.lokr import Factor, average_kronecker
 from posthoc.ema.summing.lora import average_products, leading_singular, split_core, through_middle
-from posthoc.weights.adapters import LoraPair
+from posthoc.weights.adapters import KronPair, LoraPair, Pair
+from posthoc.weights.coupled import SpectralNorm
 from posthoc.weights.layout import NotFiniteTensor
 
 if TYPE_CHECKING:
@@ -74,8 +75,28 @@ class JointAverages:
             squares.append((factors.kept, factors.lost))
         return squares
 
-    def _refactor(self, pairs: Sequence[LoraPair]) -> None:
-        squares = [self._refactor_pair(pair) for pair in pairs]
+    def _refactor_kronecker(self, pair: KronPair) -> list[tuple[float, float]]:
+        stored = {name: self._all(name) for name in (*pair.first, *pair.second)}
+        first, second = (
+            Factor(list(zip(*(stored[name] for name in names), strict=True)))
+            for names in (pair.first, pair.second)
+        )
+        coefficients = self._scaled_by_alpha(pair.alpha, 1) if pair.alpha else self._coefficients
+        squares = []
+        for output, latest in enumerate(self._latest):
+            made, kept, lost = average_kronecker(first, second, coefficients[output], latest)
+            if len(self._plan.targets[output].coefficients) == 1:
+                made, lost = [tensors[latest] for tensors in stored.values()], 0.0
+            for name, tensor in zip(stored, made, strict=True):
+                self._put(output, name, tensor)
+            squares.append((kept, lost))
+        return squares
+
+    def _refactor(self, pairs: Sequence[Pair]) -> None:
+        squares = [
+            self._refactor_pair(pair) if isinstance(pair, LoraPair) else self._refactor_kronecker(pair)
+            for pair in pairs
+        ]
         for output, target in enumerate(self._plan.targets):
             kept, lost = (sum(layer[output][part] for layer in squares) for part in (0, 1))
             target.truncation = math.sqrt(lost / (kept + lost)) if lost else 0.0

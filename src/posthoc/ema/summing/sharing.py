@@ -1,6 +1,7 @@
 """One pass over the snapshots, divided among the ranks."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,4 +50,4 @@ def execute_together(plan: Plan, memory: InMemory, device: str) -> Tally:
         joined = distributed.total(torch.cat(bucket).to(distributed.choose_device(device)))
         for part, whole in zip(bucket, joined.split([len(part) for part in bucket]), strict=True):
             part.copy_(whole)
-    return tallies[distributed.rank()]
+    return replace(tallies[distributed.rank()], not_finite=Tally.joined(tallies).not_finite)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from posthoc.ema.summing.lora import through_middle
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.original_names import layers_of, original_layers, swaps_halves
-from posthoc.weights.adapters import find_adapter
+from posthoc.weights.adapters import LoraPair, find_adapter
 from posthoc.weights.layout import Entry
 from posthoc.weights.tensors import dtype_name
 
@@ -43,7 +43,7 @@ def _flat(name: str) -> str:
 def read_lora(tensors: Mapping[str, Tensor], network: str, scale: float = 1.0) -> dict[str, Changes]:
     """For each part of a pipeline, the changes by flattened name. `network` is the denoiser's part."""
     entries = {name: Entry(b"", 0, dtype_name(t.dtype), tuple(t.shape)) for name, t in tensors.items()}
-    pairs = find_adapter(entries).pairs
+    pairs = [pair for pair in find_adapter(entries).pairs if isinstance(pair, LoraPair)]
     if others := tensors.keys() - {name for pair in pairs for name in pair}:
         raise PosthocError(
             f"this adapter is not a plain LoRA: it has the tensor '{min(others)}'. "

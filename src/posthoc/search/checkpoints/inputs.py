@@ -6,12 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.finding.catalogue import SNAPSHOTS
 from posthoc.ema.finding.foreign import ReadOptions
-from posthoc.ema.finding.opening import holds_weights, open_checkpoint
-from posthoc.ema.finding.survey import SNAPSHOTS, survey_folder
-from posthoc.ema.profiles import PLAIN
-from posthoc.ema.snapshots import FOLDER_RECORD, Snapshot, check_alike, parse_snapshot_name
-from posthoc.errors import PosthocError, quietly, warn
+from posthoc.ema.finding.opening import holds_weights
+from posthoc.ema.snapshots import FOLDER_RECORD, check_alike, parse_snapshot_name
+from posthoc.errors import PosthocError, warn
 from posthoc.search.checkpoints.names import Naming, shapes_only
 from posthoc.storage.text import config_in
 from posthoc.weights.adapters import ADAPTER_CONFIG
@@ -29,24 +28,15 @@ def open_run(path: Path, options: ReadOptions) -> SnapshotSet:
 
 
 def one_model(path: Path, options: ReadOptions) -> SnapshotSet:
-    found = open_checkpoint(path, options.key)
-    snapshot = Snapshot(
-        path, "checkpoint", path.name, 1, PLAIN, found.entries, files=found.files, origin=found
-    )
-    return SnapshotSet(path, [snapshot], options)
+    return SnapshotSet.of_model(path, **asdict(options))
 
 
-def _checkpoint_runs(folder: Path, options: ReadOptions) -> Iterator[SnapshotSet]:
-    with quietly():
-        runs = survey_folder(folder, options).runs
-    for name, run in runs.items():
-        is_wanted = options.prefix in (None, name)
-        if is_wanted and any(isinstance(item, Snapshot) and item.kind == "checkpoint" for item in run):
-            yield SnapshotSet.open(folder, **asdict(replace(options, prefix=name)))
+def _checkpoint_runs(folder: Path, options: ReadOptions) -> list[SnapshotSet]:
+    return SnapshotSet.open_all(folder, **asdict(options))
 
 
 def _runs_in(path: Path, options: ReadOptions) -> list[SnapshotSet]:
-    if path.is_dir() and (runs := list(_checkpoint_runs(path, options))):
+    if path.is_dir() and (runs := _checkpoint_runs(path, options)):
         return runs
     if not path.is_dir() or (holds_weights(path) and any(path.glob("*config.json"))):
         return [one_model(path, options)]
@@ -80,31 +70,28 @@ def open_soup(paths: Sequence[Path], options: ReadOptions) -> list[SnapshotSet]:
     return runs
 
 
-def _saved_in(folder: Path, scratch: Path, options: ReadOptions) -> Iterator[SnapshotSet]:
+def _saved_in(folder: Path, options: ReadOptions) -> Iterator[SnapshotSet]:
     """The model that `save_pretrained` left among a folder's subfolders."""
     if any(folder.glob("*config.json")) and any(folder.glob("*model*.safetensors")):
-        (alone := scratch / f"form-{len(list(scratch.iterdir()))}").mkdir()
-        for file in filter(Path.is_file, folder.iterdir()):
-            (alone / file.name).symlink_to(file.resolve())
-        yield one_model(alone, options)
+        yield one_model(folder, options)
 
 
-def _forms(tracked: SnapshotSet, base: Path | None, scratch: Path) -> Iterator[SnapshotSet]:
+def _forms(tracked: SnapshotSet, base: Path | None) -> Iterator[SnapshotSet]:
     home, options = tracked.folder.resolve().parent, replace(tracked.options, prefix=None, stds=None)
     logged = sorted(home.glob("lightning_logs/*/checkpoints"), key=lambda path: -path.stat().st_mtime)
     for folder in filter(Path.is_dir, [home, home / "checkpoints", *logged]):
         with suppress(PosthocError):  # Whatever else lies there is not the sweep's concern.
             yield from _checkpoint_runs(folder, options)
-    yield from _saved_in(home, scratch, options)
+    yield from _saved_in(home, options)
     if base:
-        yield from _saved_in(base, scratch, options) if base.is_dir() else [one_model(base, options)]
+        yield from _saved_in(base, options) if base.is_dir() else [one_model(base, options)]
 
 
-def find_form(tracked: SnapshotSet, base: Path | None, scratch: Path) -> SnapshotSet | None:
+def find_form(tracked: SnapshotSet, base: Path | None) -> SnapshotSet | None:
     """Checkpoints beside a callback's snapshots, or else the base, with a place for each of their tensors."""
     ours = tracked.snapshots[-1]
     needed = {name for name in ours.entries if ours.is_averaged(name) and not name.endswith(STATISTICS)}
-    for form in _forms(tracked, base, scratch):
+    for form in _forms(tracked, base):
         theirs = form.snapshots[-1]
         in_model = Naming(theirs).to_model(shapes_only(theirs.entries))
         shapes = {name: tuple(tensor.shape) for name, tensor in in_model.items()}

@@ -14,7 +14,6 @@ import torch
 
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.opening import open_checkpoint
-from posthoc.ema.output_files import identity_of
 from posthoc.ema.point import Point, Weights
 from posthoc.ema.profiles import MixedProfile
 from posthoc.ema.snapshots import Snapshot
@@ -68,7 +67,7 @@ class Pool:
 
     def __post_init__(self) -> None:
         snapshots = [snapshot for run in (*self.runs, self.form) if run for snapshot in run.snapshots]
-        self._identities = {snapshot.path: identity_of(snapshot) for snapshot in snapshots}
+        self._identities = {snapshot.path: snapshot.stamp() for snapshot in snapshots}
 
     def key(self, one: Average) -> list[Any]:
         """What its weights are made of. It stays the same when other checkpoints come or go."""

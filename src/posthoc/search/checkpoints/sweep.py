@@ -11,8 +11,8 @@ from typing import Any, cast
 
 from posthoc import distributed, invocation, progress
 from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.finding.catalogue import SNAPSHOTS
 from posthoc.ema.finding.foreign import ReadOptions
-from posthoc.ema.finding.survey import SNAPSHOTS
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.families.pipelines.files import is_pipeline
 from posthoc.families.pipelines.pipeline import Pipeline
@@ -150,7 +150,7 @@ class CheckpointSweep(ScoredSweep[Average]):
 
     def open_pool(self, scratch: Path | None) -> Pool:
         assert scratch
-        return _pool(self.runs, self.base, scratch)
+        return _pool(self.runs, self.base)
 
     @property
     def recomputes(self) -> bool:
@@ -257,7 +257,7 @@ def open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str,
     return runs
 
 
-def _pool(runs: list[SnapshotSet], base: str | None, scratch: Path) -> Pool:
+def _pool(runs: list[SnapshotSet], base: str | None) -> Pool:
     pool, start = Pool(runs), None
     if base and is_pipeline(base):
         pipeline = Pipeline(base)
@@ -265,7 +265,7 @@ def _pool(runs: list[SnapshotSet], base: str | None, scratch: Path) -> Pool:
         start = pipeline.fetch(part) / part
     elif base:
         start = localise(base, MODEL_FILES)
-    if runs[0].snapshots[0].kind == "posthoc" and (form := find_form(runs[0], start, scratch)):
+    if runs[0].snapshots[0].kind == "posthoc" and (form := find_form(runs[0], start)):
         # The checkpoints that the same trainer wrote compete with what its callback tracked.
         is_same_run = form.folder / SNAPSHOTS == runs[0].folder.resolve()
         pool = Pool([*runs, form] if is_same_run else runs, form)

@@ -13,7 +13,7 @@ from torch import Tensor
 from posthoc.data.config import DataConfig
 from posthoc.data.readers.splits import UNSEEN
 from posthoc.data.sources import open_data
-from posthoc.ema.finding.facts import Checkpoint
+from posthoc.ema.checkpoint import Checkpoint
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError, warn
 from posthoc.families.pipelines.files import library

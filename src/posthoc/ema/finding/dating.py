@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from posthoc.ema.finding.found import Found, LeftOut
+from posthoc.ema.checkpoint import LeftOut
+from posthoc.ema.finding.found import Found
 from posthoc.ema.finding.names import split_suffix
 from posthoc.errors import PosthocError
 
@@ -12,10 +13,11 @@ Dates = dict[Found, tuple[int, str]]  # a time, and where it comes from
 
 
 @dataclass
-class Timeline:
+class DatedRun:
     unit: str = "steps"
     checkpoints: list[Found] = field(default_factory=list)
     left_out: list[LeftOut] = field(default_factory=list)
+    spares: list[Found] = field(default_factory=list)  # left out, but perhaps what its owner would ship
 
 
 def _dates(members: list[Found], read: Callable[[Found], int | None], source: str) -> Dates:
@@ -59,6 +61,21 @@ def _epochs(members: list[Found]) -> Dates:
     return labelled if _repeats(stored) or (bare and rises) else labelled | stored
 
 
+def _counts_saves(numbers: Dates) -> bool:
+    """Whether names number the saves from 0, as accelerate's do. Steps 0 and 1 would be an odd pair."""
+    if any(found.facts.trainer == "accelerate" and found.path.name == "checkpoint_0" for found in numbers):
+        return True
+    return {0, 1} <= {time for time, _ in numbers.values()}
+
+
+def _best_then_last(members: list[Found]) -> Dates:
+    """Where a trainer kept only these two and neither tells its time, their order is still known."""
+    best, last = ([found for found in members if found.marks == {mark}] for mark in ("best", "last"))
+    if len(best) != 1 or len(last) != 1 or not best[0].is_like(last[0]):
+        return {}
+    return {last[0]: (2, "its name")} | ({} if best[0].is_copy_of(last[0]) else {best[0]: (1, "its name")})
+
+
 def _choose_axis(members: list[Found], by_pattern: bool) -> tuple[str, Dates, list[Found]]:
     """The unit, the dates in it, and the files that count something else."""
     steps = _steps(members, by_pattern)
@@ -73,7 +90,7 @@ def _choose_axis(members: list[Found], by_pattern: bool) -> tuple[str, Dates, li
         return ("steps", steps, []) if steps or not epochs else ("epochs", epochs, [])
     numbers_are_steps = all(found.name.number == steps[found][0] for found in series)
     if len(bare) == len(others) and numbers_are_steps:
-        return "steps", bare | steps, []
+        return "saves" if not steps and _counts_saves(bare) else "steps", bare | steps, []
     if not bare and all(found in epochs for found in series) and not _repeats(epochs):
         return "epochs", epochs, []
     if len(series) >= max(2, len(others)):
@@ -112,33 +129,45 @@ def _mark(members: list[Found]) -> None:
             found.marks |= {"last"}
 
 
-def arrange(members: list[Found], *, by_pattern: bool = False) -> Timeline:
-    """Put one run's readable checkpoints in order. `by_pattern` says that the user told how names count."""
+def arrange(members: list[Found], *, by_pattern: bool = False, is_alone: bool = False) -> DatedRun:
+    """Put one run's readable checkpoints in order.
+
+    `by_pattern` says that the user told how names count, and `is_alone` that the folder has no other run.
+    """
     unit, dates, other_axis = _choose_axis(members, by_pattern)
-    timeline = Timeline(unit)
-    # Epoch 0 is saved when it is over.
-    shift = int(unit == "epochs" and any(time == 0 for time, _ in dates.values()))
     _mark(members)
+    if is_alone and not dates:
+        unit, dates = "saves", _best_then_last(members)
+    run = DatedRun(unit)
+    # Epoch 0 is saved when it is over, and save 0 after some training.
+    shift = int(unit != "steps" and any(time == 0 for time, _ in dates.values()))
     for found, (time, source) in dates.items():
         found.time, found.dated_by = time + shift, source + (", plus 1" if shift else "")
     for found in sorted(dates, key=_preference):
         if not found.time:
-            timeline.left_out.append(LeftOut(found.path, "saved at step 0, before training"))
+            run.left_out.append(LeftOut(found.path, "saved at step 0, before training"))
         elif found.time > MAX_TIME:
-            timeline.left_out.append(LeftOut(found.path, "its number is too large for a step"))
-        elif timeline.checkpoints and timeline.checkpoints[-1].time == found.time:
-            timeline.left_out.append(_merge_twin(found, timeline.checkpoints[-1], unit))
+            run.left_out.append(LeftOut(found.path, "its number is too large for a step"))
+        elif run.checkpoints and run.checkpoints[-1].time == found.time:
+            run.left_out.append(_merge_twin(found, run.checkpoints[-1], unit))
+            run.spares += [] if run.left_out[-1].expected else [found]
         else:
-            timeline.checkpoints.append(found)
+            run.checkpoints.append(found)
     for found in (found for found in members if found not in dates):
-        timeline.left_out.append(undated(found, timeline.checkpoints, found in other_axis))
-    best = next((found.facts.best for found in reversed(timeline.checkpoints) if found.facts.best), None)
-    for found in timeline.checkpoints:
+        run.left_out.append(undated(found, run.checkpoints, found in other_axis))
+        run.spares += [] if found in other_axis else [found]
+    _add_trainers_verdict(run.checkpoints)
+    return run
+
+
+def _add_trainers_verdict(checkpoints: list[Found]) -> None:
+    """Give each checkpoint its figure, and mark the one that the trainer held to be the best."""
+    best = next((found.facts.best for found in reversed(checkpoints) if found.facts.best), None)
+    for found in checkpoints:
         # The longest history tells best which metric counts, and in which direction.
-        found.figure = timeline.checkpoints[-1].facts.history.get(found.time or 0, found.figure)
+        found.figure = checkpoints[-1].facts.history.get(found.time or 0, found.figure)
         if found.path.name == best:
             found.marks |= {"best"}
-    return timeline
 
 
 def undated(found: Found, dated: list[Found], other_axis: bool = False) -> LeftOut:

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from posthoc.ema.finding.found import sample
-from posthoc.weights.layout import FLOATS, Entry, Files
+from posthoc.weights.layout import FLOATS, Entry, Files, sample
 
 # The endings of the weight, u and v: torch's hook, SAGAN's class, torch's parametrization.
 _SPECTRAL_NAMES = (("_orig", "_u", "_v"), ("_bar", "_u", "_v"), (".original", ".0._u", ".0._v"))

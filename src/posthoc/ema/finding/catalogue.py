@@ -1,23 +1,28 @@
 """Every weight file of a folder, either placed in a run or left out for a reason."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from posthoc.ema.checkpoint import LeftOut
 from posthoc.ema.finding import foreign
+from posthoc.ema.finding.dating import arrange, undated
 from posthoc.ema.finding.foreign import EDM2_NAME, EMA_PYTORCH_NAME, ReadOptions
-from posthoc.ema.finding.found import Found, LeftOut
+from posthoc.ema.finding.found import Found
 from posthoc.ema.finding.names import SEPARATORS, Name, split_suffix
 from posthoc.ema.finding.opening import (
     SHARD,
     TRAINING_STATE,
+    UNREAD_SUFFIXES,
     file_checkpoint,
     folder_checkpoint,
     holds_weights,
-    read_name,
+    open_checkpoint,
 )
-from posthoc.ema.finding.runs import group
-from posthoc.ema.finding.timeline import arrange, undated
+from posthoc.ema.finding.runs import group, join_parts, mark_incomplete, misfits
+from posthoc.ema.finding.trainers import read_name
+from posthoc.ema.finding.trainings import tell_apart
 from posthoc.ema.snapshots import (
     FOLDER_RECORD,
     RESULT_FORMAT,
@@ -32,23 +37,30 @@ from posthoc.weights.files import open_weight_file, read_contents, starts_like_w
 from posthoc.weights.layout import TensorFile
 
 SNAPSHOTS = "snapshots"  # the subfolder in which runs and callbacks keep them
-_UNREAD_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".gguf", ".onnx", ".pdparams", ".nemo", ".npz")
+_UNREAD_SUFFIXES = (*UNREAD_SUFFIXES, ".npz")
+_NO_STEP = "a folder whose name tells no step"
 _AN_OUTPUT = "an average made from snapshots"
 
 Members = list[Snapshot | PosthocError]  # with an error in place of each snapshot that cannot be read
 
 
 @dataclass
-class Survey:
+class Catalogue:
+    folder: Path | str  # as messages call it
     runs: dict[str, Members] = field(default_factory=lambda: defaultdict(list))
     left_out: list[LeftOut] = field(default_factory=list)
     unreadable: dict[str, list[LeftOut]] = field(default_factory=dict)  # the files behind each run's errors
     doubtful: set[str] = field(default_factory=set)  # runs whose files can be read, but not put in order
+    spares: dict[str | None, list[Found]] = field(default_factory=lambda: defaultdict(list))
+    """Models that tell no step, by their run. Under None are those that may be any run's."""
+    overwritten: set[str] = field(default_factory=set)  # runs that a later one of the same name followed
+    sign: str = ""  # by which those were told apart
 
 
 def _reason_by_name(path: Path) -> LeftOut | None:
     if path.is_dir():
-        return LeftOut(path, _AN_OUTPUT, expected=True) if (path / FOLDER_RECORD).exists() else None
+        is_ours = (path / FOLDER_RECORD).exists() or (path / "sweep.json").exists()
+        return LeftOut(path, _AN_OUTPUT, expected=True) if is_ours else None
     if path.name.endswith(_UNREAD_SUFFIXES):
         return LeftOut(path, "a format that is not read", expected=path.suffix == ".npz")
     if path.name.startswith("training-state-") or TRAINING_STATE.fullmatch(path.name):
@@ -78,7 +90,7 @@ def _name(path: Path, options: ReadOptions) -> Name:
         return Name(match[1], step=int(match[2]))
     if match := EMA_PYTORCH_NAME.fullmatch(path.name):
         return Name("ema", step=int(match[2]))
-    return read_name(path, options.step_pattern)
+    return read_name(split_suffix(path)[0], options.step_pattern)
 
 
 def _open_file(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | LeftOut:
@@ -99,15 +111,15 @@ def _open_file(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found
 
 
 def _open(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | LeftOut:
-    swept = path.name == "best" and path.with_name("sweep.json").is_file()
+    swept = split_suffix(path)[0] == "best" and path.with_name("sweep.json").is_file()
     if swept or path.name in ("sweep-cache", "superseded", "set-aside"):
         return LeftOut(path, "posthoc put it there", expected=True)
     try:
         if not path.is_dir():
             return _open_file(path, name, options)
         if name.numbered or name.marks or (path / "trainer_state.json").exists():
-            return Found(path, name, folder_checkpoint(path, options.key))
-        return LeftOut(path, "a folder whose name tells no step")
+            return Found(path, name, folder_checkpoint(path, options.key, path.parent))
+        return LeftOut(path, _NO_STEP)
     except PosthocError as error:
         return Found(path, name, error=error) if name.numbered else LeftOut(path, str(error).rstrip("."))
 
@@ -137,70 +149,119 @@ def _groups(found: list[Found], prefix: str | None) -> dict[str, list[Found]]:
     return groups
 
 
-def _place(survey: Survey, everything: list[Found], options: ReadOptions) -> None:
+def _trainings(catalogue: Catalogue, everything: list[Found], options: ReadOptions) -> dict[str, list[Found]]:
+    """The files of each training, by the name that --inprefix takes."""
+    everything, partial = join_parts(everything, options.prefix, options.step_pattern)
+    catalogue.left_out += partial
+    trainings = {}
+    for run, members in _groups(everything, options.prefix).items():
+        reasons = misfits(members)
+        catalogue.left_out += [LeftOut(found.path, reason) for found, reason in reasons.items()]
+        groups, sign = tell_apart([found for found in members if found not in reasons])
+        names = [f"{run}-run{number}" for number in range(1, len(groups) + 1)] if sign else [run]
+        catalogue.overwritten |= set(names[:-1])
+        catalogue.sign = catalogue.sign or sign
+        trainings |= dict(zip(names, groups, strict=True))
+    return trainings
+
+
+def _place(catalogue: Catalogue, everything: list[Found], options: ReadOptions) -> None:
     """Add other trainers' checkpoints to the runs."""
-    groups, dated, strays = _groups(everything, options.prefix), [], []
-    has_main = bool(survey.runs) or any(
+    dated, strays = [], []
+    has_main = bool(catalogue.runs) or any(
         found.checkpoint and found.name.numbered and not found.facts.aside for found in everything
     )
-    for run, members in groups.items():
+    for run, members in _trainings(catalogue, everything, options).items():
+        mark_incomplete(members)
         readable = [found for found in members if found.checkpoint]
         if has_main and run != options.prefix and readable and all(found.facts.aside for found in readable):
-            survey.left_out += [LeftOut(found.path, readable[0].facts.aside or "") for found in members]
+            catalogue.left_out += [LeftOut(found.path, readable[0].facts.aside or "") for found in members]
             continue
         items: Members = [found.error for found in members if found.error]
         try:
-            timeline = arrange(readable, by_pattern=bool(options.step_pattern)) if readable else None
+            by_pattern = bool(options.step_pattern)
+            order = arrange(readable, by_pattern=by_pattern, is_alone=not has_main) if readable else None
         except PosthocError as error:
-            survey.runs[run] += [error, *items]
-            survey.doubtful.add(run)
+            catalogue.runs[run] += [error, *items]
+            catalogue.doubtful.add(run)
             continue
-        if timeline and not timeline.checkpoints and not any(found.time is not None for found in readable):
+        if order and not any(found.time is not None for found in readable):
             strays += readable
-        elif timeline:
-            items += [foreign.checkpoint_snapshot(one, run, timeline.unit) for one in timeline.checkpoints]
-            survey.left_out += timeline.left_out
-            dated += timeline.checkpoints
+        elif order:
+            items += [foreign.checkpoint_snapshot(found, run, order.unit) for found in order.checkpoints]
+            catalogue.left_out += order.left_out
+            catalogue.spares[run] += order.spares
+            dated += order.checkpoints
         if items:
-            survey.runs[run] += items
-            survey.unreadable[run] = [LeftOut(f.path, str(f.error).rstrip(".")) for f in members if f.error]
-    survey.left_out += [undated(found, dated) for found in strays]
+            catalogue.runs[run] += items
+            errors = [LeftOut(found.path, str(found.error).rstrip(".")) for found in members if found.error]
+            catalogue.unreadable[run] = errors
+    catalogue.left_out += [undated(found, dated) for found in strays]
+    catalogue.spares[None] += strays
 
 
-def _set_aside(survey: Survey, prefix: str | None) -> None:
+def _drop_false_runs(catalogue: Catalogue, prefix: str | None) -> None:
     """Runs of which nothing can be read, and what EDM2's own tool wrote, do not compete with a real run."""
-    if len(survey.runs) > 1 and prefix != RESULT_PREFIX:
-        outputs = [item for item in survey.runs.pop(RESULT_PREFIX, []) if isinstance(item, Snapshot)]
-        survey.left_out += [LeftOut(item.path, _AN_OUTPUT, expected=True) for item in outputs]
-    readable = {name for name, run in survey.runs.items() if any(isinstance(item, Snapshot) for item in run)}
-    if not (readable or survey.doubtful):
-        return
-    for name in survey.unreadable.keys() - readable - {prefix}:
-        survey.runs.pop(name, None)
-        survey.left_out += survey.unreadable[name]
+    runs = catalogue.runs
+    if len(runs) > 1 and prefix != RESULT_PREFIX:
+        outputs = [item for item in runs.pop(RESULT_PREFIX, []) if isinstance(item, Snapshot)]
+        catalogue.left_out += [LeftOut(item.path, _AN_OUTPUT, expected=True) for item in outputs]
+    readable = {name for name, run in runs.items() if any(isinstance(item, Snapshot) for item in run)}
+    if readable or catalogue.doubtful:
+        for name in catalogue.unreadable.keys() - readable - {prefix}:
+            runs.pop(name, None)
+            catalogue.left_out += catalogue.unreadable[name]
 
 
-def survey_folder(folder: Path, options: ReadOptions) -> Survey:
-    survey, checkpoints = Survey(), []
+def _completed(catalogue: Catalogue, checkpoints: list[Found], options: ReadOptions) -> Catalogue:
+    _place(catalogue, checkpoints, options)
+    _drop_false_runs(catalogue, options.prefix)
+    catalogue.runs = dict(catalogue.runs)
+    catalogue.left_out.sort()
+    return catalogue
+
+
+def _top_models(folder: Path) -> list[Found]:
+    """Trainers save the finished model in their output folder, around or above the checkpoints."""
+    homes = [folder, folder.parent] if folder.name == "checkpoints" else [folder]
+    signs = ("*config.json", "model_index.json", "*.safetensors.index.json", "model.safetensors")
+    homes = [home for home in homes if any(any(home.glob(sign)) for sign in signs)]
+    return [Found(home, Name(""), label=f"the model in {home.resolve().name}") for home in homes]
+
+
+def catalogue_folder(folder: Path, options: ReadOptions) -> Catalogue:
+    catalogue, checkpoints = Catalogue(folder), []
     for path in _paths(folder):
         name = _name(path, options)
         if not _may_hold_weights(path, name):
             continue
         tracked = parse_snapshot_name(path.name) or EDM2_NAME.fullmatch(path.name)
         if tracked and options.prefix not in (None, name.run):
-            survey.runs.setdefault(name.run, [])  # Unread, but its name may be suggested.
+            catalogue.runs.setdefault(name.run, [])  # Unread, but its name may be suggested.
             continue
         item = _reason_by_name(path) or _open(path, name, options)
         if isinstance(item, Found):
             checkpoints.append(item)
         elif isinstance(item, LeftOut):
-            survey.left_out.append(item)
+            catalogue.left_out.append(item)
+            catalogue.spares[None] += [Found(path, name)] if item.reason == _NO_STEP else []
         elif item.time > 0:
-            survey.runs[item.prefix].append(item)
+            catalogue.runs[item.prefix].append(item)
         else:
-            survey.left_out.append(LeftOut(path, "saved before training", expected=True))
-    _place(survey, checkpoints, options)
-    _set_aside(survey, options.prefix)
-    survey.runs = dict(survey.runs)
-    survey.left_out.sort()
-    return survey
+            catalogue.left_out.append(LeftOut(path, "saved before training", expected=True))
+    if any(re.fullmatch(r"checkpoint[-_]\d+", found.path.name) for found in checkpoints):
+        catalogue.spares[None][:0] = _top_models(folder)
+    return _completed(catalogue, checkpoints, options)
+
+
+def catalogue_revisions(name: str, revisions: dict[str, Path], options: ReadOptions) -> Catalogue:
+    """Of a run on the Hub, whose files go by their revisions' names."""
+    checkpoints = []
+    for label, path in revisions.items():
+        found = Found(path, read_name(label, options.step_pattern), label=label)
+        try:
+            found.checkpoint = open_checkpoint(path, options.key)
+        except PosthocError as error:
+            found.error = error
+        checkpoints.append(found)
+    return _completed(Catalogue(name), checkpoints, options)

@@ -9,20 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from posthoc.ema.finding.facts import Facts, at, count
 from posthoc.weights.chunks import Chunk, Chunks
-from posthoc.weights.contents import Contents
+from posthoc.weights.contents import Contents, at, stored_count
 from posthoc.weights.layout import ITEM_SIZES, DamagedFile, Entry, reading
 from posthoc.weights.torch_file import load_torch
 
 _FIRST_RANK = "zero_pp_rank_0_mp_rank_00_model_states.pt"
-
-
-def facts(file: Contents) -> Facts | None:
-    if not file.path.name.endswith("model_states.pt") or "module" not in file.top:
-        return None
-    step = count(file.top.get("global_step", file.top.get("global_steps")))  # Lightning's, or its own
-    return Facts("DeepSpeed", step, weights="module")
 
 
 def _sizes(shapes: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -69,7 +61,7 @@ def open_sharded(folder: Path) -> Contents | None:
         top = load_torch(folder / _FIRST_RANK)[0]
         paths = _rank_files(folder, "optim_states.pt", len(list(folder.glob("*_optim_states.pt"))))
         optimizers = [load_torch(path)[0]["optimizer_state_dict"] for path in paths]
-        ranks = count(optimizers[0].get("partition_count")) or len(paths)
+        ranks = stored_count(optimizers[0].get("partition_count")) or len(paths)
         if ranks != len(paths):
             raise DamagedFile(folder, f"it has the optim_states.pt of {len(paths)} of its {ranks} ranks")
         shapes = {name: shape for group in top["param_shapes"] for name, shape in _sizes(group).items()}

@@ -4,11 +4,12 @@
 """
 
 import math
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from posthoc.ema.finding.layouts.plain import STEP_KEYS
+from posthoc.ema.finding.trainers import STEP_KEYS
 from posthoc.weights.chunks import Chunk, Chunks
 from posthoc.weights.contents import TRAINING_KEY, Contents, state_dicts
 from posthoc.weights.inert import attributes
@@ -17,6 +18,7 @@ from posthoc.weights.pickles import load_lazily
 from posthoc.weights.torch_file import Span, load_torch
 
 METADATA = ".metadata"
+_MEGATRON_STATE = re.compile(r"(chained_\d+\.)*optimizer\.|rng_state|rerun_state")
 Blob = tuple[Path, Span]
 
 
@@ -58,6 +60,9 @@ def _tensor(path: Path, name: str, stored: dict[str, Any], blobs: dict[Any, Blob
     for chunk in map(attributes, stored["chunks"]):
         corner, shape = _size(chunk["offsets"]), _size(chunk["sizes"])
         if math.prod(shape):
+            _, (start, end) = blobs[name, corner]
+            if math.prod(shape) * ITEM_SIZES[dtype] > end - start:
+                raise DamagedFile(path, f"tensor '{name}' is larger than the bytes that hold it")
             # A run has thousands of blobs, so each is opened only when it is read.
             chunks.append(Chunk(corner, shape, partial(_located, blobs[name, corner], dtype, shape)))
     shape = _size(stored["size"])
@@ -67,7 +72,7 @@ def _tensor(path: Path, name: str, stored: dict[str, Any], blobs: dict[Any, Blob
 def _is_wanted(parents: list[str], leaf: str) -> bool:
     if leaf in STEP_KEYS and len(parents) < 2:
         return True
-    return not any(map(TRAINING_KEY.fullmatch, parents)) and not leaf.startswith("optimizer.")
+    return not any(map(TRAINING_KEY.fullmatch, parents)) and not _MEGATRON_STATE.match(leaf)
 
 
 def open_sharded(folder: Path) -> Contents | None:

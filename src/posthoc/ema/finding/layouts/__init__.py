@@ -1,1 +1,0 @@
-"""One module for each trainer's conventions. `checkpoints.table` lists them."""
