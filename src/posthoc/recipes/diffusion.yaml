@@ -48,4 +48,12 @@ plan:
         model.head_channels: 32
         loss.augment.mirror: true
         optimizer.name: muon
-        optimizer.lr: 0.08
+        optimizer.lr: 0.07
+    - from_samples: 250k
+      keys: {model.channels: 48, train.batch: 64, optimizer.lr: 0.06}
+    - from_samples: 500k
+      keys: {model.channels: 64, optimizer.lr: 0.05}
+    - from_samples: 1500k
+      keys: {model.channels: 128, model.blocks: 2, train.batch: 128, optimizer.lr: 0.03, schedule.warmup: 20k}
+    - from_samples: 6M
+      keys: {model.fold: 1, model.multipliers: [1, 2, 2], model.dropout: 0.1, train.batch: 256, optimizer.lr: 0.02}

@@ -3,6 +3,7 @@ recipe: masked
 data:
   path: digits
   resolution: 8
+  holdout: 0
 model:
   width: 48
   depth: 2
@@ -21,3 +22,5 @@ score:
 sweep:
   budget: 3000
   final_images: 500
+plan:
+  epochs: null

@@ -3,6 +3,7 @@ recipe: masked
 data:
   path: fashion-mnist
   resolution: 28
+  holdout: 0
   captions: "a {class}"
 model:
   width: 64
@@ -32,3 +33,5 @@ sweep:
   budget: 3000
   final_images: 500
   times: [1]
+plan:
+  epochs: null

@@ -25,3 +25,5 @@ sweep:
   budget: 1500
   final_images: 512
   times: [1]
+plan:
+  epochs: null

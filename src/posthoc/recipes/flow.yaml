@@ -2,6 +2,7 @@
 task: diffusion
 data:
   resolution: 32
+  holdout: auto
 model:
   architecture: dit
   patch: 4
@@ -31,3 +32,14 @@ sweep:
   budget: 8000
   time_limit: 5m
   final_images: 500
+plan:
+  epochs: 300
+  most_epochs: 1200
+  fewest_samples: 32k
+  quickest_precision: true
+  sizes:
+    - keys: {model.width: 64, model.depth: 4, model.heads: 2, train.batch: 64, optimizer.lr: 0.01, loss.augment.mirror: true}
+    - from_samples: 400k
+      keys: {model.width: 128, model.depth: 6, model.heads: 4, train.batch: 128, optimizer.lr: 0.005}
+    - from_samples: 3M
+      keys: {model.patch: 2, model.width: 256, model.depth: 8, train.batch: 256, optimizer.lr: 0.002}

@@ -2,6 +2,7 @@
 task: gan
 data:
   resolution: 32
+  holdout: auto
 model:
   generator:
     channels: 64
@@ -14,3 +15,6 @@ optimizer:
 train:
   samples: 2M
   batch: 32
+plan:
+  epochs: 500
+  fewest_samples: 100k

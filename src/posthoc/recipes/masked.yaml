@@ -2,6 +2,7 @@
 task: masked
 data:
   resolution: 64
+  holdout: auto
 model:
   width: 384
   depth: 8
@@ -21,3 +22,6 @@ sample:
   guidance: 2
 score:
   every: 1M
+plan:
+  epochs: 200
+  fewest_samples: 50k

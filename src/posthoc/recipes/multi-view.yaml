@@ -39,3 +39,6 @@ sweep:
   budget: 4000
   time_limit: 5m
   final_images: 500
+plan:
+  epochs: 300
+  fewest_samples: 48k

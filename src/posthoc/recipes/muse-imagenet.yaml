@@ -2,6 +2,7 @@
 recipe: masked
 data:
   resolution: 256
+  holdout: 0
   flip: true
 model:
   condition: class
@@ -32,3 +33,5 @@ sweep:
   budget: 500k
   final_images: 50k
   batch: 50
+plan:
+  epochs: null

@@ -19,3 +19,6 @@ train:
 sweep:
   metric: loss
   pictures: 0
+plan:
+  epochs: 200
+  fewest_samples: 50k

@@ -2,6 +2,7 @@
 task: video-gan
 data:
   resolution: 32
+  holdout: auto
 loss:
   r1_gamma: 0.1
 optimizer:
@@ -9,3 +10,6 @@ optimizer:
 train:
   samples: 1M
   batch: 16
+plan:
+  epochs: 500
+  fewest_samples: 100k
