@@ -24,7 +24,7 @@ _STEADY_SAMPLES = 40
 _BATCHES = 8
 """After the opening. Each is one pass over the snapshots."""
 _BATCHES_A_TURN = 2
-_TURNS, _CONTROLS_SHARE = _BATCHES // _BATCHES_A_TURN, 0.1
+_TURNS, _CONTROLS_SHARE = _BATCHES // _BATCHES_A_TURN, 0.15
 """The seeds change so many times, unless scoring the control on each would take more than this share."""
 _CHEAPER_EVERY = 3
 """One trial in so many is made at a lower cost."""

@@ -34,9 +34,12 @@ def known_good(task: Task, last_time: int) -> dict[str, Values]:
     }
     second_order = euler | {"solver": "dpm++"}
     guided = {LOWEST_GUIDED: 0.0, HIGHEST_GUIDED: math.inf, GUIDE_WEIGHT: 2.0, OWN_WEIGHT: 1.5}
-    guided["inner_guidance"] = 1.0  # Two guides at once would overshoot.
+    first: dict[str, Values] = {}
+    if task.has_inner_guide:  # It costs no call, and leaves less for a second guide to do.
+        first["Euler with the inner guide"] = euler | {KIND: NONE}
+        guided[GUIDE_WEIGHT] = 1.5
     autoguided = guided | {KIND: AUTO, GUIDE_TIME: last_time / 8, GUIDE_LENGTH: 0.05}
-    return {
+    return first | {
         "Euler with autoguidance": euler | autoguided,
         "Euler with the guide": euler | guided | {KIND: BY_MODEL},
         "DPM-Solver++ with autoguidance": second_order | autoguided | {GUIDE_LENGTH: 0.15},
