@@ -4,7 +4,8 @@ python -m benchmarks.speed.data_loading [--workers 2] [--folder MY_PHOTOS]
 
 Both crop the centre and use the same number of workers. The plain loader resizes bilinearly, which is
 torchvision's default and cheaper than the Stream's Lanczos filter. The Stream's cache of decoded images
-is off, so that each sample is decoded. Workers are started and warm before timing.
+is off, so that each sample is decoded. Workers are started and warm before timing. With
+--workers 0 all runs in this process, and the time is CPU time.
 """
 
 import argparse
@@ -50,14 +51,14 @@ def write_photos(folder, size, count=16):
             Image.fromarray(np.roll(grainy, 97 * copy, 1)).save(folder / f"{number}-{copy}.jpg", quality=90)
 
 
-def rate(batches, seconds):
+def rate(batches, seconds, clock):
     """Images a second, once the batches that were prefetched during start-up are used up."""
     list(itertools.islice(batches, 6))
-    began, count = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds:
+    began, count = clock(), 0
+    while clock() - began < seconds:
         next(batches)
         count += BATCH
-    return count / (time.perf_counter() - began)
+    return count / (clock() - began)
 
 
 def compare(folder, workers, seconds, rounds):
@@ -65,13 +66,15 @@ def compare(folder, workers, seconds, rounds):
     began = time.perf_counter()
     data = open_data(DataConfig(path=folder, resolution=64, memory=0, workers=workers))
     checking = (time.perf_counter() - began) / len(plain)
-    rates = []
+    rates, clock = [], time.perf_counter if workers else time.process_time
     for _ in range(rounds):
         order = itertools.cycle(range(len(plain)))
         baseline = rate(
-            iter(torch.utils.data.DataLoader(plain, BATCH, sampler=order, num_workers=workers)), seconds
+            iter(torch.utils.data.DataLoader(plain, BATCH, sampler=order, num_workers=workers)),
+            seconds,
+            clock,
         )
-        rates.append((baseline, rate(Stream(data).batches(0, BATCH), seconds)))
+        rates.append((baseline, rate(Stream(data).batches(0, BATCH), seconds, clock)))
     theirs, ours = map(statistics.median, zip(*rates, strict=True))
     difference = (data.reference.load([0])["image"][0].float() - plain[0]).abs().mean()
     size = statistics.mean(file.stat().st_size for file in plain.files) / 1e6

@@ -95,6 +95,15 @@ def test_a_damaged_checkpoint_falls_back_and_later_files_are_set_aside(cli, tmp_
     assert len(list(run.path.glob("set-aside/*/snapshots/*"))) == 3
 
 
+def test_an_old_checkpoint_that_holds_a_file_of_the_users_is_set_aside(cli, tmp_path):
+    cli("train", *DIGITS, ONE_STEP, "--out", tmp_path)
+    (RunFolder(tmp_path).checkpoint_folders()[0] / "notes.txt").write_text("mine")
+    cli("train", *DIGITS, "--out", tmp_path).ok()
+    assert times(tmp_path) == [32, 48]
+    assert [path.read_text() for path in tmp_path.glob("set-aside/*/checkpoints/*/notes.txt")] == ["mine"]
+    assert len(list(tmp_path.glob("set-aside/*/checkpoints/*"))) == 1
+
+
 def test_a_run_without_a_usable_checkpoint_is_never_restarted(cli, tmp_path):
     run = RunFolder(tmp_path / "run")
     cli("train", *toy(tmp_path), "--out", run.path).ok()

@@ -45,6 +45,8 @@ def test_a_pipelines_parts_are_checked_too(tmp_path):
     write_json(tmp_path / "model_index.json", parts | {"feature_extractor": [None, None]})
     plain = {"_name_or_path": "me/model", "attn_implementation": "sdpa", "auto_map": {"AutoModel": "a.B"}}
     write_json(tmp_path / "text_encoder/config.json", plain)
+    write_json(tmp_path / "text_encoder/tokenizer_config.json", {"trust_remote_code": True})
+    write_json(tmp_path / "training_config.json", {"attn_implementation": "me/kernel"})
     check_folder(tmp_path)
     write_json(tmp_path / "text_encoder/config.json", plain | {"attn_implementation": "me/kernel"})
     with pytest.raises(PosthocError, match="text_encoder"):

@@ -52,10 +52,6 @@ class Encoded:
         return Encoded, (self.folder,)
 
 
-def entry_folder(key: str) -> Path:
-    return cache_folder("encoded") / key
-
-
 def _joined(batches: Iterable[Encodings]) -> dict[str, np.ndarray]:
     parts: dict[str, list[np.ndarray]] = {}
     for batch in batches:
@@ -156,7 +152,7 @@ def open_entry(
     key: str, count: int, batch: int, encode: Encode, captions: Callable[[], list[str]], label: str
 ) -> Encoded:
     """The entry of `count` items under `key`. What it still lacks is first encoded, `batch` at a time."""
-    folder = entry_folder(key)
+    folder = cache_folder("encoded") / key
     lock = FileLock(folder.with_suffix(".lock"))
     with write_errors(folder):
         with lock:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from posthoc import progress
-from posthoc.data.cache import Encoded, Encodings, entry_folder, open_entry
+from posthoc.data.cache import Encoded, Encodings, open_entry
 from posthoc.data.parallel import chunks, in_order
 from posthoc.data.sets.views import Joined, Subset, View
 from posthoc.data.types import Batch, Dataset, DataSpec, mirrored
@@ -137,28 +137,20 @@ class EncodedCaptions(View):
 
 
 def encode_captions(
-    dataset: Dataset,
-    encoder: str,
-    encode: Callable[[list[str]], Encodings],
-    batch: int = 64,
-    *,
-    details: str | None = None,
+    dataset: Dataset, encoder: str, encode: Callable[[list[str]], Encodings], batch: int = 64
 ) -> Dataset:
     """`dataset` with `encode(captions)` added to its batches. Each distinct caption is encoded once.
 
     `encode` pads to one length for all batches, and `encoder` is a fingerprint of all that it depends on.
-    `details` is one of further settings; an entry from before they were part of the key is still used.
     """
     if isinstance(dataset, Subset):
-        return Subset(encode_captions(dataset.base, encoder, encode, batch, details=details), dataset.indices)
+        return Subset(encode_captions(dataset.base, encoder, encode, batch), dataset.indices)
     if not dataset.spec.captioned:
         raise PosthocError(
             "this data has no captions. Add them, or set data.captions='a photo of a {class}'."
         )
     distinct = sorted(set(dataset.all_captions()))
     key = digest("captions", distinct, encoder)
-    if details and not entry_folder(key).exists():
-        key = digest(key, details)
 
     def encode_parts(parts: list[range]) -> Iterator[Encodings]:
         return (encode(distinct[part.start : part.stop]) for part in parts)

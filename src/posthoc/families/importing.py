@@ -31,9 +31,12 @@ class Source:
     """Opens another model on the CPU, such as an adapter's base."""
     companions: Companions = Companions()
 
-    def build(self, values: dict[str, Any]) -> Model:
-        """The model of a blueprint that this source holds or implies. Its weights are still to be loaded."""
-        return build_stored(values, self.path, self.open_model, size_of(self.path))
+    def build(self, values: dict[str, Any], weights: Path | None = None) -> Model:
+        """The model of a blueprint that this source holds or implies. Its weights are still to be loaded.
+
+        Given the file or folder of those `weights`, sizes that it could not hold are refused unbuilt.
+        """
+        return build_stored(values, self.path, self.open_model, size_of(weights) if weights else None)
 
 
 @dataclass(frozen=True)

@@ -147,8 +147,8 @@ class TextEncoder:
         with torch.autocast(self.model.device.type, enabled=False):  # In bfloat16 it cannot stack float16.
             return torch.stack([self._one(prompt, self.model.device) for prompt in prompts])
 
-    def details(self) -> str:
-        """What shapes the features beside the weights and the vocabulary: merges, casing, activations."""
+    def cache_key(self) -> str:
+        """Of all that shapes the features: also merges, casing and activations, which `fingerprint` lacks."""
         settings = self.model.config.to_dict()
         settings = {
             key: value for key, value in settings.items() if not key.startswith(("_", "transformers"))
@@ -157,7 +157,8 @@ class TextEncoder:
         rules = json.loads(backend.to_str()) if backend else {}
         # These two are those of the last call.
         rules |= {"truncation": None, "padding": None}
-        return digest(json.dumps([settings, rules], sort_keys=True, default=str))
+        details = json.dumps([settings, rules], sort_keys=True, default=str)
+        return digest(self.fingerprint, self.truncate, self._cleans, details)
 
     def cached(self, dataset: Dataset, batch: int = 64) -> Dataset:
         """`dataset` with the `text` of its captions, from the cache, unless it brings its own features."""
@@ -169,7 +170,6 @@ class TextEncoder:
                     "those that made them: prompts are encoded with these."
                 )
             return dataset
-        key = f"{self.fingerprint} {self.truncate}" + " cleaned" * self._cleans
         return encode_captions(
-            dataset, key, lambda captions: {"text": self.encode(captions)}, batch, details=self.details()
+            dataset, self.cache_key(), lambda captions: {"text": self.encode(captions)}, batch
         )

@@ -23,7 +23,7 @@ def open_folder(source: Source) -> Model:
     stored = read_json(folder / "config.json")
     check_format(stored, MODEL_FORMAT, MODEL_VERSION, folder / "config.json")
     stored = with_paths(stored, folder)
-    model = source.build({key: stored[key] for key in Blueprint.model_fields if key in stored})
+    model = source.build({key: stored[key] for key in Blueprint.model_fields if key in stored}, folder)
     for name in model.task.sampled_names:
         if own := model.task.own_state(name):
             path = folder / weights_file(model.task, name)

@@ -11,7 +11,6 @@ import torch
 
 from posthoc import distributed
 from posthoc.config.blueprint import Blueprint
-from posthoc.config.build import build_stored
 from posthoc.config.files import Overrides, apply_overrides, chosen_keys, load_stored
 from posthoc.config.run import RunConfig
 from posthoc.config.targets import trusted_importer
@@ -56,8 +55,10 @@ def placed(model: Model, device: torch.device) -> Model:
 def rebuild(source: Source, **changes: Any) -> Model:
     """The run's model with its frozen tensors in place. The trained ones are still to be loaded."""
     run = RunFolder(source.path)
-    # A run that has saved nothing yet may be resumed too, so its files are no measure of its size.
-    model = build_stored(read_run_record(run)["blueprint"] | changes, source.path, source.open_model)
+    # A run that has saved nothing yet may be resumed too. Only its snapshots are a measure of its size.
+    model = source.build(
+        read_run_record(run)["blueprint"] | changes, run.path if run.snapshot_files() else None
+    )
     for name, network in model.task.networks.items():
         if frozen := model.task.frozen_state(name):
             path = run.frozen / f"{name}.safetensors"

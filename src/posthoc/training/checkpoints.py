@@ -1,6 +1,5 @@
 """Checkpoints: one folder a time, with safetensors files and a manifest of their checksums."""
 
-import hashlib
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from torch import Tensor
 from posthoc import distributed
 from posthoc.errors import PosthocError, warn
 from posthoc.storage.atomic import commit, partial_name, remove, set_aside
+from posthoc.storage.stamps import checksum
 from posthoc.storage.text import check_format, read_json
 from posthoc.training.folder import RunFolder
 from posthoc.training.statetree import join_state, split_state
@@ -25,11 +25,6 @@ from posthoc.weights.tensors import read_tensors
 FORMAT, VERSION = "posthoc-checkpoint", 1
 _MANIFEST = "checkpoint.json"
 _WHOLE = "state.safetensors"
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:
@@ -47,12 +42,26 @@ def _damage(folder: Path) -> str | None:
         return f"{_MANIFEST} fails its checksum"
     # A whole checkpoint of a later release is an error, not damage to fall back from.
     check_format(manifest, FORMAT, VERSION, folder)
-    for name, checksum in manifest["files"].items():
+    for name, recorded in manifest["files"].items():
         if not (folder / name).is_file():
             return f"{name} is missing"
-        if _checksum(folder / name) != checksum:
+        if checksum(folder / name) != recorded:
             return f"{name} fails its checksum"
     return None
+
+
+def _holds_more(folder: Path) -> bool:
+    """Whether anything in it is not as its manifest records. Only a file that is newer than that is read."""
+    try:
+        recorded, written = read_json(folder / _MANIFEST)["files"], (folder / _MANIFEST).stat().st_ctime_ns
+        files = [path for path in folder.iterdir() if path.name != _MANIFEST]
+        return any(
+            path.name not in recorded
+            or (path.stat().st_ctime_ns > written and checksum(path) != recorded[path.name])
+            for path in files
+        )
+    except (PosthocError, OSError, KeyError, TypeError):
+        return True
 
 
 def newest_whole_checkpoint(run: RunFolder) -> Path | None:
@@ -101,7 +110,7 @@ class Checkpoints:
             else:
                 save_file(tensors, staging / _WHOLE)
             if distributed.rank() == 0:
-                files = {path.name: _checksum(path) for path in sorted(staging.iterdir())}
+                files = {path.name: checksum(path) for path in sorted(staging.iterdir())}
                 manifest = {"format": FORMAT, "version": VERSION, **facts, "files": files}
                 (staging / _MANIFEST).write_text(json.dumps(manifest | {"checksum": _seal(manifest)}))
                 commit(staging, folder)
@@ -125,6 +134,10 @@ class Checkpoints:
 
     def _prune(self) -> None:
         for folder in self._run.checkpoint_folders()[: -self._keep]:
+            if _holds_more(folder):
+                aside = set_aside([folder], self._run.path)
+                warn(f"checkpoint {folder} holds files that may be yours, so it was moved to {aside}.")
+                continue
             # Renamed first, so that a kill midway leaves nothing that looks like a checkpoint.
             remove(folder.rename(partial_name(folder)))
 

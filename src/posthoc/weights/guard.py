@@ -19,7 +19,12 @@ MAX_RANK = 8192
 EXPORTED_CODE = "posthoc_sampler"
 """The module of an exported pipeline's sampler. Whoever opens one here gives diffusers the plain class."""
 
-_SETTINGS_FILES = ("*config*.json", "*index*.json", "modules.json")
+_SETTINGS_FILES = (
+    *("config*.json", "adapter_config.json", "generation_config.json", "*.index*.json"),
+    *("*tokenizer_config.json", "*processor_config.json", "model_index.json"),
+    *("modules.json", "sentence_*_config.json"),
+)
+"""Those that the libraries read. A trainer's own settings may lie beside them."""
 _LIBRARIES = {"diffusers", "transformers", "peft", "sentence_transformers", "torch"}
 _KERNEL = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _LAYERS = re.compile(r"(.*_)?(n|num)_(.*_)?(layers?|blocks|experts)|.*layers(_per_block)?|depths?")
@@ -105,7 +110,7 @@ def _values(value: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
 def _harm(file: str, keys: tuple[str, ...], value: Any) -> str | None:
     """What a library would do on finding `value` under `keys`, if it must not."""
     key = keys[-1]
-    if key == "trust_remote_code" and value:
+    if key == "trust_remote_code" and value and len(keys) > 1:  # Among arguments that are passed on.
         return "which would run the folder's own code"
     if type(value) is int and value > MAX_LAYERS and _LAYERS.fullmatch(key):
         return f"and the limit is {MAX_LAYERS:,}"
@@ -118,7 +123,8 @@ def _harm(file: str, keys: tuple[str, ...], value: Any) -> str | None:
     names_model = "/" in value and not _OTHER_MODEL.isdisjoint(keys)
     if names_model or value.startswith(("hf-hub:", "hf_hub:", "local-dir:")):
         return "which would load another model"
-    names_module = key == "parent_library" or (key in ("type", "activation_function") and "." in value)
+    names_class = (file, key) == ("modules.json", "type") or (key == "activation_function" and "." in value)
+    names_module = names_class or key == "parent_library"
     if names_module and value.partition(".")[0] not in _LIBRARIES:
         return "which would import and run that module"
     if key == "megatron_core" and value != "megatron.core":

@@ -46,7 +46,7 @@ def open_pickle(source: Source) -> Model:
         # Only its loss tells a consistency student from the teacher that it was copied from.
         grid = {ours: network.loss[theirs] for theirs, ours in _STUDENT_GRID.items()}
         blueprint |= {"task": "few-step", "sample": grid}
-    model = source.build(blueprint)
+    model = source.build(blueprint, source.path)
     if is_edm(network):
         load_edm(model, network, source.path)
     else:

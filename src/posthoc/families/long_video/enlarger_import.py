@@ -46,7 +46,7 @@ def second_stage(network: Network, source: Source) -> Model:
         )
     layers = [found for name in network.modules if (found := re.fullmatch(_LAYER, name))]
     _check_sizes(network, layers, path)
-    model = source.build(_blueprint(network, [layer[0] for layer in layers]))
+    model = source.build(_blueprint(network, [layer[0] for layer in layers]), path)
     generator = model.task.main
     assert isinstance(generator, AliasFreeGenerator)
     load_weights(generator, _our_tensors(network, path), path)

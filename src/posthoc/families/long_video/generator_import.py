@@ -92,7 +92,7 @@ def _first_stage(network: Network, source: Source) -> Model:
     data = {"channels": len(network.tensors["to_rgb.bias"]), "height": height, "width": width}
     data |= {"frames": _TRAINED_FRAMES, "fps": FPS}
     networks = {"generator": generator, "discriminator": _NO_DISCRIMINATOR}
-    model = source.build({"task": "long-video", "model": networks, "data": data, "facts": {}})
+    model = source.build({"task": "long-video", "model": networks, "data": data, "facts": {}}, source.path)
     load_weights(model.task.main, _our_tensors(network, blocks, source.path), source.path)
     return model
 

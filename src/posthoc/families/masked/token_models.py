@@ -71,7 +71,7 @@ TOKEN_CHECKPOINT = Format("a VQGAN, MUSE or StyleDrop checkpoint", _is_checkpoin
 
 def _filled(imported: Imported, source: Source) -> Model:
     blueprint, state = imported
-    model = source.build(blueprint)
+    model = source.build(blueprint, source.path)
     load_weights(model.task.main, state, source.path)
     return model
 

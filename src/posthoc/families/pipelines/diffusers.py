@@ -1,7 +1,6 @@
 """A pipeline or a fine-tune of one, as diffusers and peft store it."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +17,7 @@ from posthoc.families.pipelines.lora_files import kohya_factors
 from posthoc.families.pipelines.peft_lora import portable_factors
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.storage.atomic import write_json, write_text
+from posthoc.storage.copying import copy_inside
 from posthoc.storage.text import read_text
 from posthoc.tasks.model import Model
 from posthoc.weights.adapters import ADAPTER_CONFIG
@@ -106,7 +106,7 @@ def _copy_part(pipeline: PipelineFiles, part: str, target: Path) -> None:
     target.mkdir()
     for file in [*pipeline.weight_files(part), *(file for kind in TEXT_FILES for file in source.glob(kind))]:
         if ".index" not in file.name:
-            shutil.copyfile(file, target / file.name.replace(tag, ""))
+            copy_inside(file, target / file.name.replace(tag, ""), source)
         elif tag in file.name or not pipeline.variant(part):
             write_text(target / file.name.replace(tag, ""), read_text(file).replace(tag, ""))
 

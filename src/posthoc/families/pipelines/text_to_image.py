@@ -12,7 +12,6 @@ from posthoc.data.types import Dataset, DataSpec
 from posthoc.data.vae import Vae
 from posthoc.devices import to_device
 from posthoc.families.pipelines.kinds.base import Encoders, Text
-from posthoc.families.pipelines.kinds.unets import StableDiffusion
 from posthoc.families.pipelines.lora_files import Changes, applied
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.methods.latents import decode_latents, draw_latents, encode_pictures, latent_shape
@@ -77,14 +76,11 @@ class TextToImage:
 
     def _with_text(self, dataset: Dataset, device: torch.device) -> Dataset:
         family, encoders = self.pipeline.family, self.encoders
-        # Caches that the first release made for Stable Diffusion are known by its one encoder alone.
-        kind = [] if isinstance(family, StableDiffusion) else [self.pipeline.kind]
         return encode_captions(
             dataset,
-            " ".join(kind + [encoder.fingerprint for encoder in encoders.values()]),
+            " ".join([self.pipeline.kind, *(encoder.cache_key() for encoder in encoders.values())]),
             lambda captions: family.encode(self._encoders_on(device), captions),
             _CAPTIONS_AT_ONCE,
-            details=" ".join(encoder.details() for encoder in encoders.values()),
         )
 
     @contextmanager
