@@ -145,7 +145,7 @@ def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
     for word in asked.more:
         if "=" in word and not Path(word).exists():
             raise PosthocError(f"'{word}' changes a run's config, and {asked.path} is not a run.")
-    flags = {"skip_bad": False} | asked.flags  # Messages then name the flag.
+    flags = dict(asked.flags)
     if flags.pop("minimize", False):
         if "maximize" in flags:
             raise PosthocError("give --minimize or --maximize, not both.")

@@ -12,6 +12,7 @@ from typing import Any
 
 import posthoc
 from posthoc import distributed, invocation, progress
+from posthoc.ema.readers import reading_from
 from posthoc.errors import PosthocError
 from posthoc.models.choice import SWEEP_FORMAT
 from posthoc.models.run import is_run
@@ -42,7 +43,8 @@ def drive(sweep: Sweep[C], out: Path | None) -> Record:
     The same call again resumes. Without `out` nothing is locked, kept or written.
     """
     began = monotonic()
-    with _workplace(sweep, out) as work, closing(sweep):
+    folders = {path.absolute().parent for path in sweep.inputs}
+    with _workplace(sweep, out) as work, reading_from(folders), closing(sweep):
         sweep.prepare(work)
         if out:
             _check_best(sweep, out)
@@ -70,6 +72,7 @@ def _despite_changes(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections
         except Exception as error:
             if not sweep.recover(error):
                 raise
+            progress.message("An input is gone, changed or damaged. The sweep goes on without it.")
 
 
 def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
@@ -218,7 +221,7 @@ def _workplace(sweep: Sweep[C], out: Path | None) -> Iterator[Workplace]:
         scratch = distributed.on_rank0(partial(_new_scratch, out))
         if distributed.rank() == 0:
             stack.callback(_remove_scratch, scratch)
-        yield Workplace(scratch, home / FOLDER)
+        yield Workplace(scratch, home / FOLDER, out)
 
 
 def _new_scratch(out: Path) -> Path:

@@ -1,7 +1,7 @@
 """`posthoc.sweep`: the search for any model, by the user's own score."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -18,6 +18,7 @@ from posthoc.errors import PosthocError, quietly
 from posthoc.report.record import Kind, Record, Role
 from posthoc.report.tables import final_table, headline
 from posthoc.search.checkpoints.baselines import LAST
+from posthoc.search.checkpoints.notes import describe_left_out
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.sweep import CheckpointSweep
 from posthoc.search.checkpoints.timeline import timelines_of
@@ -64,7 +65,8 @@ class SweepResult:
         header, rows = final_table(record)
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-        return "\n".join([*lines, headline(record), *record.notes])
+        notes = [note for note in record.notes if note != record.contradiction]
+        return "\n".join([*filter(None, [record.contradiction]), headline(record), *lines, *notes])
 
 
 def _space(
@@ -133,13 +135,17 @@ def sweep(
         "times": DEFAULT_TIMES if times is None else times,
     }
     config = SweepConfig.parse(lengths | {"budget": budget})
-    found = snapshots if isinstance(snapshots, SnapshotSet) else SnapshotSet.open(snapshots, prefix)
+    found = (
+        snapshots
+        if isinstance(snapshots, SnapshotSet)
+        else SnapshotSet.open(snapshots, prefix, skip_bad=True)
+    )
     is_open = stds is None and times is None and not options and not groups
     search: _AmongAverages | _AmongLengths
     if is_open and found.snapshots[0].kind == "checkpoint":
         search = _AmongAverages(found, scorer, config.budget)
     else:
-        search = _AmongLengths(found, _space(found, config, options, groups), scorer, config.budget)
+        search = _AmongLengths(found, partial(_space, found, config, options, groups), scorer, config.budget)
     with progress.shown():
         record = drive(search, None if out is None else Path(out))
     return SweepResult(**search.chosen, score=record.winner.score, record=record.dump())
@@ -155,23 +161,25 @@ class _AmongLengths(ScoredSweep[Candidate]):
 
     best = _BEST
 
-    def __init__(self, snapshots: SnapshotSet, space: Space, score: Score, budget: int | None) -> None:
+    def __init__(
+        self, snapshots: SnapshotSet, space: Callable[[], Space], score: Score, budget: int | None
+    ) -> None:
+        """`space` gives the axes, for the snapshots that are still there."""
         self._snapshots, self._space, self.score = snapshots, space, score
         self._budget = budget_for(score, budget or _DEFAULT_CALLS * (score.searched or 1))
         self._cache, self._pool = WeightCache(snapshots, DEFAULT_MEMORY, shared=True), Pool([snapshots])
         self.name = snapshots.folder.resolve().name
-        self.inputs = [snapshot.path for snapshot in snapshots.snapshots]
+        self.inputs = snapshots.paths
 
     def prepare(self, work: Workplace) -> None:
-        files = [snapshot.stamp() for snapshot in self._snapshots.snapshots]
-        self.use(self.score, work.store([files, self.score.identity], is_known=False))
+        self.use(self.score, work.store([self._snapshots.options.key, self.score.identity], is_known=False))
 
     def cost(self) -> str:
         unit = "calls of the score" if self.score.examples is None else "examples"
         return f"The search takes up to {self._budget.total:,} {unit}, and then the finalists are scored."
 
     def search(self) -> Shortlist[Candidate]:
-        self._search = Search(self._space, self.measure, self._budget)
+        self._search = Search(self._space(), self.measure, self._budget)
         return self._search.run()
 
     def _weights(self, one: Candidate) -> Weights:
@@ -184,6 +192,17 @@ class _AmongLengths(ScoredSweep[Candidate]):
 
     def expect(self, candidates: list[Candidate]) -> None:
         self._cache.expect(one.point for one in candidates)
+
+    def key(self, candidate: Candidate) -> Any:
+        return [candidate.record(), *(self._pool.key(Average(part)) for part in candidate.point.parts())]
+
+    def check_sources(self, candidate: Candidate) -> None:
+        for part in candidate.point.parts():
+            self._pool.check_unchanged(Average(part))
+
+    def recover(self, error: Exception) -> bool:
+        self._cache = WeightCache(self._snapshots, DEFAULT_MEMORY, shared=True)
+        return self._pool.recover(error)
 
     def write(self, winner: Candidate, path: Path) -> None:
         distributed.on_rank0(partial(write_tensors, path, self._weights(winner)))
@@ -199,7 +218,9 @@ class _AmongLengths(ScoredSweep[Candidate]):
         describe_search(self._search, winner, record)
         record.facts["Snapshots"] = f"{len(snapshots.snapshots):,} in {snapshots.folder}"
         record.facts["Scored on"] = self.score.data
+        describe_left_out(self._pool, record)
         weights = self._weights(winner)
+        self.check_sources(winner)
         self.chosen = {"std": point.std, "at": point.at, "options": winner.settings, "weights": weights}
 
 
@@ -216,7 +237,7 @@ class _AmongAverages(CheckpointSweep):
         super().prepare(work)
         self.best = _BEST
 
-    def open_pool(self, scratch: Path | None) -> Pool:
+    def open_pool(self) -> Pool:
         return Pool(self.runs)
 
     def budget(self) -> Budget:
@@ -238,6 +259,7 @@ class _AmongAverages(CheckpointSweep):
             row.roles += [Role(Kind.BASELINE, "plain") for role in row.roles if role.title == LAST]
         winner = verdict.winner
         weights = self.pool.weights(winner)
+        self.check_sources(winner)
         self.chosen = {
             "std": self._std_like(winner),
             "at": winner.point.at,

@@ -67,6 +67,8 @@ class Workplace:
     scratch: Path | None
     """An empty folder on the disk that the result goes to; None if nothing is written."""
     cache: Path | None
+    out: Path | None = None
+    """Where the result will be, for notes that name it. Only the driver writes there."""
     stores: list[RowStore] = field(default_factory=list)
 
     def store(self, identity: Any, is_known: bool = True) -> RowStore:

@@ -250,7 +250,7 @@ def test_a_program_gets_the_path_as_one_argument_and_no_shell(cli, numbers, tmp_
         ("--score own_scores.py:top", "--minimize or --maximize"),
         ("--score own_scores.py:top --minimize --maximize", "not both"),
         ("--score own_scores.py:same --minimize", "every candidate scored 1"),
-        ("--text own_scores.py --minimize", "--minimize goes with --score or --command"),
+        ("--text own_scores.py --minimize", "--score or --command, not with --text"),
         ("--text own_scores.py", "not a transformers model"),
         ("--text own_scores.py --calls 4", "--calls is for"),
         ("--text own_scores.py sweep.budget=4", "changes a run's config"),

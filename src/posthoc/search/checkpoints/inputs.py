@@ -1,5 +1,6 @@
 """The runs that a sweep's paths hold, and the checkpoint whose form a callback's snapshots end in."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -20,11 +21,11 @@ STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ADAPTER_SCALE = ("peft_type", "lora_alpha", "use_rslora", "alpha_pattern")
 
 
-def open_run(path: Path, options: ReadOptions) -> SnapshotSet:
+def open_run(name: str | os.PathLike[str], options: ReadOptions) -> SnapshotSet:
     """Of a trainer's folder, what a callback tracked in it. `find_form` then finds its checkpoints."""
-    inner = path / SNAPSHOTS
+    inner = Path(name, SNAPSHOTS)
     tracked = options.prefix is None and any(parse_snapshot_name(file.name) for file in inner.glob("*"))
-    return SnapshotSet.open(inner if tracked else path, **asdict(options))
+    return SnapshotSet.open(inner if tracked else name, **asdict(options))
 
 
 def one_model(path: Path, options: ReadOptions) -> SnapshotSet:

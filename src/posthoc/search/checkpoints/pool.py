@@ -12,29 +12,34 @@ from typing import Any
 
 import torch
 
+from posthoc.ema.checkpoint import LeftOut
 from posthoc.ema.collection import SnapshotSet
+from posthoc.ema.finding.baselines import Baseline
 from posthoc.ema.finding.opening import open_checkpoint
+from posthoc.ema.plans import WeightedSum
 from posthoc.ema.point import Point, Weights
-from posthoc.ema.profiles import MixedProfile
+from posthoc.ema.profiles import PLAIN, MixedProfile
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.writing import output_suffix, write_average
-from posthoc.errors import quietly
+from posthoc.errors import PosthocError, quietly
 from posthoc.search.checkpoints.inputs import STATISTICS
 from posthoc.search.checkpoints.names import Naming, shapes_only
 from posthoc.search.scores.transformers.placing import Lazy
 from posthoc.search.space import Candidate
+from posthoc.storage.stamps import stamp
 from posthoc.weights.adapters import find_adapter
-from posthoc.weights.layout import Entry
+from posthoc.weights.layout import DamagedFile, Entry
 from posthoc.weights.tensors import read_entries
 
 SOUP = -1
 """As a candidate's run: all runs together, with their checkpoints numbered from 1."""
+_CHANGED = "it was deleted or overwritten during the sweep"
 _NARROW = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
 class Average(Candidate):
-    """A point of one of the pool's runs. It may be a single checkpoint."""
+    """A point of one of the pool's runs. It may be a single checkpoint, or an `other` model beside them."""
 
     run: int = 0
     strength: float = 1.0
@@ -66,14 +71,79 @@ class Pool:
     """Of the recomputed candidates, by stored names."""
 
     def __post_init__(self) -> None:
-        snapshots = [snapshot for run in (*self.runs, self.form) if run for snapshot in run.snapshots]
-        self._identities = {snapshot.path: snapshot.stamp() for snapshot in snapshots}
+        self._apart: dict[tuple[int, str], SnapshotSet] = {}
+        self._stamps: dict[tuple[Path, str], object] = {}
+        """As each file was when the sweep began."""
+        for run in self._all_runs:
+            # From here on a checkpoint's place is fixed, so none may drop out but through `recover`.
+            run.options = replace(run.options, skip_bad=None)
+            for snapshot in (*run.snapshots, *(baseline.snapshot for baseline in run.baselines)):
+                self._stamps[snapshot.path, snapshot.label] = snapshot.stamp()
+
+    @property
+    def _all_runs(self) -> list[SnapshotSet]:
+        return list(dict.fromkeys(filter(None, [*self.runs, self.form])))
+
+    def _stamp(self, snapshot: Snapshot) -> object:
+        return self._stamps[snapshot.path, snapshot.label]
+
+    def _has_changed(self, snapshot: Snapshot) -> bool:
+        return snapshot.stamp() != self._stamp(snapshot)
 
     def key(self, one: Average) -> list[Any]:
         """What its weights are made of. It stays the same when other checkpoints come or go."""
-        parts = [[self._identities[path], share] for path, share in self.shares(one).items()]
-        form = self._identities[self.like.path] if self._is_lent_a_form(one) else None
+        parts = [[self._stamp(snapshot), share] for snapshot, share in self._target(one).coefficients.items()]
+        form = self._stamp(self.like) if self._is_lent_a_form(one) else None
         return [parts, form, one.strength, one.recomputed]
+
+    def check_unchanged(self, one: Average) -> None:
+        """Call this once its weights were used. A trainer may have overwritten what they were read from."""
+        for snapshot in filter(self._has_changed, self._target(one).coefficients):
+            raise DamagedFile(snapshot.path, _CHANGED)
+
+    def recover(self, error: BaseException) -> bool:
+        """Leave out the checkpoints that have changed, or that `error` calls damaged. True if there were any.
+
+        Candidates and timelines must then be made anew.
+        """
+        cause = error if isinstance(error, DamagedFile) else error.__cause__
+        left_before = sum(len(run.left_out) for run in self._all_runs)
+        for run in self._all_runs:
+            changed = list(filter(self._has_changed, run.snapshots))
+            if len(changed) == len(run.snapshots):
+                raise PosthocError(
+                    f"every checkpoint in {run.folder} was deleted or overwritten during the sweep. Have the "
+                    "trainer keep more of them, or sweep a copy."
+                ) from error
+            for snapshot in changed:
+                run.drop(DamagedFile(snapshot.paths[0], _CHANGED))
+            if isinstance(cause, DamagedFile):
+                run.drop(cause)
+            for baseline in run.baselines:
+                gone = LeftOut(baseline.snapshot.path, _CHANGED)
+                if self._is_lost(baseline, cause) and gone not in run.left_out:
+                    run.left_out.append(gone)
+        self.statistics.clear()
+        vars(self).pop("_together", None)
+        return sum(len(run.left_out) for run in self._all_runs) > left_before
+
+    def _is_lost(self, baseline: Baseline, cause: BaseException | None) -> bool:
+        snapshot = baseline.snapshot
+        # One that took a lost baseline's place may be an EMA that no stamp was taken of.
+        self._stamps.setdefault((snapshot.path, snapshot.label), snapshot.stamp())
+        is_damaged = isinstance(cause, DamagedFile) and Path(str(cause.path)).is_relative_to(snapshot.path)
+        return is_damaged or self._has_changed(snapshot)
+
+    def baselines(self, run: int) -> list[Baseline]:
+        """What that run's owner would ship anyway, as far as it is still there."""
+        lost = {item.path for item in self.runs[run].left_out if item.reason == _CHANGED}
+        return [baseline for baseline in self.runs[run].baselines if baseline.snapshot.path not in lost]
+
+    def apart(self, run: int, baseline: Baseline, title: str = "") -> Average:
+        """The candidate for a baseline that is none of its run's checkpoints."""
+        self._apart[run, baseline.name] = self.runs[run].alone(baseline.snapshot)
+        point = Point(PLAIN, baseline.snapshot.time)
+        return Average(point, other=baseline.name, run=run, name=title + baseline.name)
 
     @property
     def like(self) -> Snapshot:
@@ -103,13 +173,18 @@ class Pool:
         return SnapshotSet(self.runs[0].folder, numbered, self.runs[0].options)
 
     def _run(self, one: Average) -> SnapshotSet:
+        if one.other:
+            return self._apart[one.run, one.other]
         return self._together if one.run == SOUP else self.runs[one.run]
 
-    def shares(self, one: Average) -> dict[Path, float]:
-        """The weight of each checkpoint in it."""
+    def _target(self, one: Average) -> WeightedSum:
         with quietly():
-            (target,) = self._run(one).targets([one.point.length], one.point.at)
-        return {snapshot.path: share for snapshot, share in target.coefficients.items()}
+            return self._run(one).targets([one.point.length], one.point.at)[0]
+
+    def shares(self, one: Average) -> dict[Path, float]:
+        """The weight of each of the runs' checkpoints in it."""
+        coefficients = {} if one.other else self._target(one).coefficients
+        return {snapshot.path: share for snapshot, share in coefficients.items()}
 
     def soup_of(self, members: Sequence[Average]) -> Average:
         """The even mean of several runs' candidates."""
@@ -151,10 +226,10 @@ class Pool:
         return {name: entry for name, entry in start.items() if not name.endswith(STATISTICS)}
 
     @property
-    def base_identity(self) -> list[tuple[str, int]]:
+    def base_identity(self) -> list[str]:
         """Changes when the base's files do."""
         paths = [self.base, *sorted(self.base.glob("*"))] if self.base else []
-        return [(str(path.resolve()), path.stat().st_mtime_ns) for path in paths if path.is_file()]
+        return [stamp(path) for path in paths if path.is_file()]
 
     @property
     def has_strength(self) -> bool:
@@ -189,7 +264,7 @@ class Pool:
 
     def weights_as_written(self, one: Average) -> Weights:
         """The same, after the rounding to the checkpoints' own precision that writing them brings."""
-        latest = self.like if self._is_lent_a_form(one) else self._latest(one)
+        latest = self.like if self._is_lent_a_form(one) else self._target(one).latest
         weights = self._stored(one)
         for name, tensor in weights.items():
             entry = latest.entries.get(latest.aliases.get(name, name))
@@ -223,10 +298,6 @@ class Pool:
         weights = read_entries(entries)
         narrow = [name for name, entry in entries.items() if entry.dtype in _NARROW]
         return self.loadable(weights | {name: weights[name].float() for name in narrow})
-
-    def _latest(self, one: Average) -> Snapshot:
-        with quietly():
-            return self._run(one).targets([one.point.length], one.point.at)[0].latest
 
     def write(self, one: Average, path: Path, durable: bool = True) -> None:
         is_lent = self._is_lent_a_form(one)

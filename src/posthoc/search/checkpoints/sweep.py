@@ -13,12 +13,13 @@ from posthoc import distributed, invocation, progress
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.catalogue import SNAPSHOTS
 from posthoc.ema.finding.foreign import ReadOptions
+from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.families.pipelines.files import is_pipeline
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.report.record import CHOICE, Record
 from posthoc.report.sections import Sections
-from posthoc.search.checkpoints.baselines import shipped_anyway
+from posthoc.search.checkpoints.baselines import contradiction, shipped_anyway
 from posthoc.search.checkpoints.inputs import STATISTICS, find_form, open_run, open_soup
 from posthoc.search.checkpoints.notes import describe_checkpoints
 from posthoc.search.checkpoints.pool import SOUP, Average, Pool
@@ -32,7 +33,9 @@ from posthoc.search.scores.function import Function
 from posthoc.search.scores.table import Request
 from posthoc.search.sweep import Shortlist, Verdict, Workplace
 from posthoc.storage.remote import localise
-from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.storage.text import config_in
+from posthoc.units import format_count
+from posthoc.weights.adapters import ADAPTER_CONFIG, find_adapter
 from posthoc.weights.pretrained import MODEL_FILES
 
 __all__ = ["sweep_checkpoints"]
@@ -139,17 +142,17 @@ class CheckpointSweep(ScoredSweep[Average]):
         self.runs, self.base, self.soup, self._open_score = runs, base, soup, open_score
         self._most_passes = passes or DEFAULT_PASSES * len(runs)
         self.name = runs[-1].folder.resolve().name
-        self.inputs = [snapshot.path for run in runs for snapshot in run.snapshots]
+        self.inputs = [path for run in runs for path in run.paths]
+        self.inputs += [path for run in runs for one in run.baselines for path in one.snapshot.paths]
 
     def prepare(self, work: Workplace) -> None:
-        self.scratch, self.pool = work.scratch, self.open_pool(work.scratch)
+        self.out, self.scratch, self.pool = work.out, work.scratch, self.open_pool()
         self.best = f"best{self.pool.suffix}"
         score = self._open_score(self.pool.like.path)
         reading = [self.runs[0].options.key, self.runs[0].options.tensorwise]
         self.use(score, work.store([reading, self.pool.base_identity, score.identity], score.is_known))
 
-    def open_pool(self, scratch: Path | None) -> Pool:
-        assert scratch
+    def open_pool(self) -> Pool:
         return _pool(self.runs, self.base)
 
     @property
@@ -157,9 +160,13 @@ class CheckpointSweep(ScoredSweep[Average]):
         return self.score.statistics_cost is not None and self.pool.has_statistics
 
     def cost(self) -> str:
-        data = f"\nScored on: {self.score.data}" if self.score.data else ""
+        count = sum(len(run.snapshots) for run in self.pool.runs)
         check = ", and one more to check the written winner" if self.scratch and not self.judged else ""
-        return f"The sweep takes up to {self._most_passes:g} passes over the validation data{check}.{data}"
+        room = f" The winner takes {format_count(self.pool.like.nbytes)}B of disk." if self.scratch else ""
+        return (
+            f"The sweep of {count:,} checkpoints takes up to {self._most_passes:g} passes over the "
+            f"validation data{check}.{room}\nScored on: {self.score.data}"
+        )
 
     def budget(self) -> Budget:
         """What the passes leave for the search."""
@@ -198,9 +205,22 @@ class CheckpointSweep(ScoredSweep[Average]):
     def key(self, candidate: Average) -> Any:
         return self.pool.key(candidate)
 
+    def check_sources(self, candidate: Average) -> None:
+        self.pool.check_unchanged(candidate)
+
+    def recover(self, error: Exception) -> bool:
+        like = self.pool.like
+        if not self.pool.recover(error):
+            return False
+        if self.pool.like is not like:  # The score took its config and its tokenizer from that one.
+            self.score.close()
+            self.score = self._open_score(self.pool.like.path)
+        return True
+
     def write(self, winner: Average, path: Path) -> None:
         self._recompute(winner)  # A resumed sweep has not done that yet.
         self.pool.write(winner, path)
+        self.pool.check_unchanged(winner)
         self.score.complete(path)
 
     def delivered(self, winner: Average, path: Path) -> Trial:
@@ -212,18 +232,23 @@ class CheckpointSweep(ScoredSweep[Average]):
         row = candidate.record()
         if candidate.run == SOUP:  # Its checkpoints go by numbers that mean nothing outside the pool.
             del row["coefficients"]
+        if candidate.run == SOUP or candidate.other:
             row["at"] = None
         return row
 
     def describe(self, verdict: Verdict[Average], record: Record) -> None:
         pool, score = self.pool, self.score
         describe_checkpoints(pool, verdict, record, score.statistics_cost is not None)
+        record.contradiction = contradiction(pool, self.soup, verdict, self.metric)
+        if self.out and self.best == f"best{pool.suffix}":
+            record.notes += filter(None, [(pool.form or pool.runs[0]).how_to_load(self.out / self.best)])
         recomputed = (score.statistics_cost or 0) * len(pool.statistics)
         record.passes = self.passes + recomputed / (score.examples or 1)
         runs = [
             f"{len(run.snapshots):,} in {run.folder}, up to {run.times[-1]:,} {run.unit}" for run in pool.runs
         ]
-        facts = {"Checkpoints": "; ".join(runs), "Base": self.base, "Scored on": score.data}
+        facts = {"Model": _model_in(pool.like), "Base": self.base, "Checkpoints": "; ".join(runs)}
+        facts["Scored on"] = score.data
         facts["Cost"] = f"{record.passes:.3g} passes over the validation data"
         record.facts |= {title: fact for title, fact in facts.items() if fact}
 
@@ -238,7 +263,20 @@ class CheckpointSweep(ScoredSweep[Average]):
         }
         trials = {one: self.trial(one) for row in shown.values() for one in row.values()}
         rows = {title: {caption: trials[one] for caption, one in row.items()} for title, row in shown.items()}
-        return Sections(self.score.gallery(rows))
+        left_out = [[item["name"], item["reason"]] for item in record.details["left_out"]]
+        tables = {"Files that were left out": (["file", "reason"], left_out)} if left_out else {}
+        return Sections(self.score.gallery(rows), tables)
+
+
+def _model_in(checkpoint: Snapshot) -> str:
+    """What its config calls it, and its size."""
+    adapter, config = config_in(checkpoint.path, ADAPTER_CONFIG), config_in(checkpoint.path)
+    name = config.get("_class_name") or config.get("model_type") or "a state dict"
+    if adapter:
+        name = f"a {adapter.get('peft_type')} adapter on {adapter.get('base_model_name_or_path')}"
+    elif find_adapter(checkpoint.entries).pairs:
+        name = "an adapter"
+    return f"{name}, {format_count(sum(entry.numel for entry in checkpoint.entries.values()))} numbers"
 
 
 def open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str, Any]) -> list[SnapshotSet]:
@@ -250,11 +288,11 @@ def open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str,
         raise PosthocError(
             f"{len(names)} paths were given. To average several runs from one start, add --soup."
         )
-    paths, options = list(dict.fromkeys(map(localise, names))), ReadOptions(**reading)
-    runs = open_soup(paths, options) if soup else [open_run(paths[0], options)]
-    for run in runs:  # From here on a checkpoint's place is fixed, so none may drop out.
-        run.options = replace(run.options, skip_bad=None) if run.snapshots[0].origin else run.options
-    return runs
+    # The newest checkpoint may be half written. The result names whatever is left out.
+    options = ReadOptions(**{"skip_bad": True} | reading)
+    if soup:
+        return open_soup(list(dict.fromkeys(map(localise, names))), options)
+    return [open_run(names[0], options)]
 
 
 def _pool(runs: list[SnapshotSet], base: str | None) -> Pool:
