@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from posthoc.families.pipelines.adapters.trained import LoraConfig, add_lora
 from posthoc.families.pipelines.kinds import FAMILIES
-from posthoc.families.pipelines.peft_lora import LoraConfig, add_lora
 from posthoc.training.parallel import blocks
 
 SDXL = {

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from posthoc.scoring.evaluation import evaluate
     from posthoc.search.checkpoints.sweep import sweep_checkpoints
     from posthoc.search.function import sweep
+    from posthoc.search.loras.entry import sweep_loras
+    from posthoc.search.loras.pick_page import pick
     from posthoc.seeding import Noise
     from posthoc.tasks.base import Setup, Task
     from posthoc.tasks.model import Model
@@ -56,12 +58,14 @@ __all__ = [
     "evaluate",
     "guide",
     "load",
+    "pick",
     "reconstruct",
     "register_format",
     "register_metric",
     "solve",
     "sweep",
     "sweep_checkpoints",
+    "sweep_loras",
     "train",
 ]
 
@@ -85,12 +89,14 @@ _MODULES = {
     "evaluate": "posthoc.scoring.evaluation",
     "guide": "posthoc.methods.guidance",
     "load": "posthoc.models.open",
+    "pick": "posthoc.search.loras.pick_page",
     "reconstruct": "posthoc.ema.reconstruction",
     "register_format": "posthoc.models.open",
     "register_metric": "posthoc.metrics.registry",
     "solve": "posthoc.methods.solvers",
     "sweep": "posthoc.search.function",
     "sweep_checkpoints": "posthoc.search.checkpoints.sweep",
+    "sweep_loras": "posthoc.search.loras.entry",
     "train": "posthoc.launch",
 }
 

@@ -23,6 +23,7 @@ from posthoc.progress import shown
 _COMMANDS = (
     "train",
     "sweep",
+    "pick",
     "sample",
     "eval",
     "compare",

@@ -16,6 +16,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--images", metavar="N", help="Samples from each model. Default: 1,000.")
 @click.option("--ref-images", metavar="N", help="How many real images to use. Default: as a sweep does.")
 @click.option("--calls", type=click.IntRange(min=1), help="For sweeps: each one's best within this cost.")
+@click.option("--base", metavar="PIPELINE", help="The pipeline that the LoRAs among them go on.")
 @click.option("--metric", default="auto", metavar="NAME", help="mmd, frechet, kid, or FILE.py:NAME.")
 @click.option(
     "--features", default="auto", metavar="NAME", help="As for `posthoc eval`. Default: a small DINOv2."
@@ -30,7 +31,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def command(models: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Score several runs or models on the same seeds.
+    """Score several runs, models, LoRAs or folders of pictures on the same seeds.
 
     A run stands for its sweep's winner, or before a sweep its latest average. Differences are paired seed by
     seed. One that lies within its 95% interval is a tie.

@@ -20,6 +20,7 @@ _FEATURES = (
 @click.option(
     "--ref", required=True, metavar="IMAGES|STATS", help="Real images, a run's, or statistics (.npz, .pkl)."
 )
+@click.option("--base", metavar="PIPELINE", help="The pipeline that a LoRA goes on.")
 @click.option("--sources", metavar="FOLDER", help="The pictures that go with --ref. Default: those, shrunk.")
 @click.option("--features", default="auto", metavar="NAME", help=_FEATURES)
 @click.option(
@@ -45,7 +46,7 @@ def command(name: str, as_json: bool, **options: Any) -> None:
     from posthoc.models.open import is_model
     from posthoc.scoring.evaluation import evaluate
 
-    choice = {key: options.pop(key) for key in MODEL_CHOICES}
+    choice = {key: options.pop(key) for key in (*MODEL_CHOICES, "base")}
     subject: Any = name
     if is_model(name):
         subject = open_chosen_model(name, **choice)

@@ -51,7 +51,7 @@ _USUAL_SEEDS = "0-63"
     help="Add N pictures from each seed to the next. --grid may then be a .gif or an .mp4.",
 )
 @click.option("--style-guidance", type=float, help="A style adapter's weight; 0 is its base.")
-@click.option("--base", metavar="MODEL", help="The model that a style adapter goes on.")
+@click.option("--base", metavar="MODEL", help="The model that a LoRA or a style adapter goes on.")
 @click.option("--force-base", is_flag=True, help="Use a base that the adapter was not trained on.")
 @click.option("--frames", metavar="N", help="The length of clips. By default, that in training.")
 @click.option("--fps", type=float, help="Their frame rate. Default: the given clip's, the data's, or 25.")

@@ -1,5 +1,6 @@
 """`posthoc sweep`."""
 
+import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from posthoc.errors import PosthocError
     help="The most network calls that a sample may cost. Default: 16.",
 )
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the results. Default: RUN.")
-@click.option("--budget", metavar="IMAGES", help="Images the search may generate, such as 50k. Default: 8k.")
+@click.option("--budget", metavar="IMAGES", help="Images to generate, such as 50k. Default: 8k; LoRAs: 240.")
 @click.option("--minutes", type=click.FloatRange(min=0, min_open=True), help="Time the search may take.")
 @click.option(
     "--metric",
@@ -62,6 +63,19 @@ from posthoc.errors import PosthocError
 @click.option("--minimize", is_flag=True, help="With --score or --command: lower is better.")
 @click.option("--maximize", is_flag=True, help="With --score or --command: higher is better.")
 @click.option("--base", metavar="MODEL", help="Checkpoints: the model that the fine-tune started from.")
+@click.option(
+    "--prompts", metavar="FILE", help="What to draw. Default for LoRAs: the trigger in new settings."
+)
+@click.option(
+    "--trigger", metavar="WORDS", help="LoRAs: their trigger words. Default: those of the captions."
+)
+@click.option("--draw", metavar="'CMD {} {out}'", help="LoRAs: a program that draws with one into a folder.")
+@click.option("--held-out", metavar="IMAGES", help="LoRAs: unseen pictures, whose loss prunes checkpoints.")
+@click.option("--steps", type=int, help="LoRAs: the pipeline's steps. Default: 25.")
+@click.option("--guidance", type=float, help="LoRAs: the pipeline's guidance. Default: its own.")
+@click.option(
+    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="LoRAs: any other setting, as height."
+)
 @click.option("--soup", is_flag=True, help="Checkpoints: also average across several runs from one start.")
 @click.option("--passes", type=float, help="Checkpoints: the budget, in passes over the data. Default: 15.")
 @read_options
@@ -77,10 +91,15 @@ def command(
     For a run, overrides change its config for this sweep, and what they set stays fixed:
     `sample.solver=euler sweep.guidance=1,1.5,2`.
 
-    Checkpoints need --out, and one of --text, --data, --lm-eval, --score and --command.
+    LoRAs need --out, --data with their training pictures, and --base or --draw. They are judged by what they
+    draw; --metric loss takes --data for held-out pictures, and ranks by those.
+
+    Other checkpoints need --out, and one of --text, --data, --lm-eval, --score and --command.
     The result has their form.
     """
-    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    given = {
+        name: value for name, value in options.items() if not any(value is no for no in (None, False, ()))
+    }
     asked = _Asked(run, more, out, device, given)
     kind = next(kind for kind in _KINDS if kind.claims(asked))
     _check_flags(kind, asked)
@@ -133,7 +152,50 @@ def _sweep_run(asked: _Asked) -> dict[str, Any]:
     flags = dict(asked.flags)
     minutes = flags.pop("minutes", None)
     run = Run.open(asked.path, device=asked.device)
-    return run.sweep(asked.more, out=asked.out, time_limit=minutes and 60 * minutes, **flags)
+    overrides = list(asked.more)
+    if "prompts" in flags:
+        from posthoc.data.prompts import read_prompts
+
+        # In a config, ${ begins a reference to another key.
+        prompts = [prompt.replace("${", "\\${") for prompt in read_prompts(flags.pop("prompts"))]
+        overrides.append(f"sample.prompts={json.dumps(prompts, ensure_ascii=False)}")
+        flags.setdefault("metric", "likeness")
+    return run.sweep(overrides, out=asked.out, time_limit=minutes and 60 * minutes, **flags)
+
+
+def _is_judged_by_pictures(asked: _Asked) -> bool:
+    """Adapters with --data and a pipeline are, unless a flag is one of the sweep by loss."""
+    flags = asked.flags
+    if flags.keys() & {"draw", "prompts", "trigger", "held_out"} or flags.get("metric") == "likeness":
+        return True
+    if "data" not in flags or "base" not in flags or "metric" in flags or not flags.keys() <= _FOR_LORAS:
+        return False
+    from posthoc.search.loras.entry import holds_adapters
+
+    reading = {name: value for name, value in flags.items() if name in _READING}
+    return holds_adapters(asked.path, flags["base"], reading)
+
+
+def _sweep_loras(asked: _Asked) -> dict[str, Any]:
+    from posthoc.config.files import parse_override
+    from posthoc.search.loras.entry import sweep_loras
+
+    flags = dict(asked.flags)
+    if asked.out is None or "data" not in flags:
+        raise PosthocError(
+            "a sweep of LoRAs needs --out DIR, and --data with the pictures that they learned."
+        )
+    if asked.more:
+        raise PosthocError(
+            f"'{asked.more[0]}' is one too many. Give one folder of LoRAs, and settings by --set."
+        )
+    if (metric := flags.pop("metric", "likeness")) != "likeness":
+        raise PosthocError(f"--metric is {metric}, but the other flags ask to judge LoRAs by their pictures.")
+    settings = dict(map(parse_override, flags.pop("changes", ())))
+    settings |= {name: flags.pop(name) for name in ("steps", "guidance") if name in flags}
+    minutes = flags.pop("minutes", None)
+    flags |= {"settings": settings, "time_limit": minutes and 60 * minutes}
+    return sweep_loras(asked.path, asked.out, device=asked.device, **flags)
 
 
 def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
@@ -155,10 +217,16 @@ def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
     return sweep_checkpoints([asked.path, *asked.more], asked.out, device=asked.device, **flags)
 
 
-_FOR_RUNS = {"calls", "budget", "minutes", "metric", "features", "feature_size", "ref"}
-_FOR_CHECKPOINTS = {str(option.name) for option in command.params} - _FOR_RUNS | {"metric"}
+_FOR_RUNS = {"calls", "budget", "minutes", "metric", "features", "feature_size", "ref", "prompts"}
+_READING = {str(option.name) for option in read_options(click.Command("reading")).params}
+_ONLY_FOR_LORAS = {"trigger", "draw", "held_out", "steps", "guidance", "changes"}
+_FOR_LORAS = (
+    _ONLY_FOR_LORAS | _READING | _FOR_RUNS - {"calls", "ref"} | {"data", "base", "caption", "timeout"}
+)
+_FOR_CHECKPOINTS = {str(option.name) for option in command.params} - _FOR_RUNS - _ONLY_FOR_LORAS | {"metric"}
 _KINDS = (
     _Kind("a run", "posthoc's and EDM2's runs", _is_run, _FOR_RUNS, _sweep_run),
+    _Kind("judged by its pictures", "LoRAs", _is_judged_by_pictures, _FOR_LORAS, _sweep_loras),
     _Kind("not a run", "other trainers' checkpoints", lambda _: True, _FOR_CHECKPOINTS, _sweep_checkpoints),
 )
 """The first that claims what was asked for sweeps it."""

@@ -14,6 +14,7 @@ from pydantic import (
 
 from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
+from posthoc.errors import PosthocError
 from posthoc.limits import MAX_FEATURE_SIZE, MAX_HELD, MAX_IN_PREVIEW
 from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.registry import METRICS, metric_named
@@ -31,8 +32,12 @@ def _share_or_count(value: Any) -> Any:
     return parse_count(value) if isinstance(value, str) and value[-1:].isalpha() else value
 
 
+BY_PICTURES = "likeness"
+_NEEDING_MANY_SAMPLES = ("stds", "times", "groups", "calls", "guidance", "options", "guide", "final_images")
+
+
 def _check_metric(name: str) -> str:
-    if name != "auto" and not names_code(name):
+    if name not in ("auto", BY_PICTURES) and not names_code(name):
         metric_named(name)
     return name
 
@@ -54,7 +59,8 @@ class SweepConfig(Section):
     calls: int | None = Field(None, gt=0, le=MOST_CALLS)
     """The most network calls that a sample may cost. By default 16, or the run's own sampler's if more."""
     metric: Annotated[str, AfterValidator(_check_metric)] = "auto"
-    """`loss` is held-out loss at fixed noise alone: it needs no samples, and cannot see guidance."""
+    """`loss` is held-out loss at fixed noise alone: it needs no samples, and cannot see guidance.
+    `likeness` judges a fine-tuned pipeline by a few pictures, as other trainers' LoRAs are judged."""
     features: Annotated[str, AfterValidator(_check_features)] = "auto"
     feature_size: int | None = Field(None, ge=1, le=MAX_FEATURE_SIZE)
     """The edge in pixels that images are resized to for the features; by default the extractor's own."""
@@ -101,6 +107,17 @@ class SweepConfig(Section):
     def by_loss(self) -> bool:
         """Whether the metric reads held-out losses. A FILE.py:NAME tells that only once it is imported."""
         return self.metric in METRICS and METRICS[self.metric].rows == "losses"
+
+    def is_by_pictures(self, chosen: Collection[str]) -> bool:
+        """Whether the sweep is that of LoRAs. A recipe's `likeness` gives way to another's keys."""
+        asked = [key for key in _NEEDING_MANY_SAMPLES if f"sweep.{key}" in chosen]
+        if self.metric == BY_PICTURES and asked and "sweep.metric" in chosen:
+            raise PosthocError(f"sweep.{asked[0]} needs sweep.metric=loss or mmd, and it is {BY_PICTURES}.")
+        return self.metric == BY_PICTURES and not asked
+
+    def for_a_panel(self) -> Self:
+        """With held-out loss in place of `likeness`, which only its own sweep measures."""
+        return self.replace(metric="loss") if self.metric == BY_PICTURES else self
 
     def without_old_defaults(self, chosen: Collection[str]) -> Self:
         """`chosen` has the keys that the user set."""

@@ -20,6 +20,8 @@ from posthoc.units import format_calls
 SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
 GUARD_NOTES = {
     "agreement": "follows its class or prompt less often than a baseline does",
+    "following": "has lost much of its base's response to prompts",
+    "variety": "draws nearly the same picture from every seed",
     "copies": "makes near-copies of its training images",
     "detail": "is more blurred than the usual guided sampler",
     "second_judge": "is behind the usual guided sampler by the second judge",

@@ -18,6 +18,7 @@ from posthoc.families.diffusion.edm2_import import EDM2_PICKLE
 from posthoc.families.importing import Companions, Format, Source
 from posthoc.families.long_video.generator_import import LONG_VIDEO_PICKLE
 from posthoc.families.masked.token_models import TOKEN_CHECKPOINT, VQ_MODEL
+from posthoc.families.pipelines.adapters.importing import ADAPTER
 from posthoc.families.pipelines.files import INDEX, is_pipeline
 from posthoc.families.pipelines.pipeline_import import PIPELINE, in_usual_precision
 from posthoc.models.choice import Curve
@@ -32,7 +33,10 @@ Name = str | os.PathLike[str]
 
 
 def _open_best(source: Source) -> Model:
-    return open_folder(replace(source, path=RunFolder(source.path).best))
+    best = RunFolder(source.path).best
+    if (best / INDEX).is_file():  # From a sweep of another trainer's checkpoints.
+        return PIPELINE.open(replace(source, name=str(best), path=best))
+    return open_folder(replace(source, path=best))
 
 
 def _open_latest(source: Source) -> Model:
@@ -46,6 +50,7 @@ def _is_swept(source: Source) -> bool:
 
 
 FORMATS = [
+    ADAPTER,
     Format("a sweep's folder", _is_swept, _open_best),
     Format("a run", lambda source: is_run(source.path), _open_latest),
     PIPELINE,
@@ -83,6 +88,11 @@ def is_model(name: Name) -> bool:
     # A Hub name is taken for a model. The data readers get the rest; they know the built-in sets.
     on_hub = len(Path(os.fspath(name).partition("@")[0]).parts) == 2 and not path.is_absolute()
     return path.suffix == ".pkl" or (on_hub and not Path(path.parts[0]).exists())
+
+
+def takes_base(name: Name) -> bool:
+    """Whether this is another trainer's adapter, or a sweep of such."""
+    return ADAPTER.recognises(source_of(name))
 
 
 def open_source(source: Source) -> Model:
@@ -179,8 +189,8 @@ def load(
     A run gives its `best/`, or before a sweep its latest average. `calls` gives the sweep's best setting
     that costs at most so many network calls. `std` (a length, or "plain") and `at` (samples) change the
     weights alone. `guide` is another model to guide by; `guide_std` and `guide_at` pick a point of
-    that run or, without `guide`, of this one (autoguidance). `base` is the model that a style adapter goes
-    on; any but the one it was trained on needs `force_base`. `then` is a model, such as an enlarger,
+    that run or, without `guide`, of this one (autoguidance). `base` is the model that a LoRA or a style goes
+    on; a style needs `force_base` for any but its own. `then` is a model, such as an enlarger,
     that this one's samples go through, or several in turn.
     """
     place = distributed.choose_device(device)
@@ -197,7 +207,8 @@ def load(
             f"{model} is a single model, or another trainer's folder. Only a run has other lengths and times "
             "to choose from. `posthoc reconstruct` averages other trainers' checkpoints."
         )
-    other_base = base if base != opened.blueprint["model"].get("base") else None
+    is_own = base == opened.blueprint["model"].get("base") or opened.blueprint["task"] == "adapter"
+    other_base = None if is_own else base
     placed(opened, place).task.use_base(open_base(other_base) if other_base else None, force_base)
     opened = in_usual_precision(opened, source)
     for stage in [then] if isinstance(then, str | os.PathLike) else then:

@@ -7,3 +7,6 @@ train:
 snapshot:
   # Each time stores two float32 copies of the network.
   every: 2048
+sweep:
+  # A sweep by likeness would keep a copy of the network for each finalist.
+  metric: loss

@@ -21,8 +21,8 @@ snapshot:
 preview:
   count: 4
 sweep:
-  # A Frechet distance needs thousands of real images. Held-out loss at fixed noise works with a few.
-  metric: loss
+  metric: likeness
+  # The rest is for metric=loss or mmd.
   stds: [0.02, 0.05, 0.1, 0.15, 0.25]
   times: [0.25, 0.5, 0.75, 1]
   budget: 2000

@@ -13,12 +13,13 @@ from posthoc.config.targets import Importer
 from posthoc.errors import PosthocError
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.reference import is_statistics
-from posthoc.models.open import load
+from posthoc.models.open import is_model, load, takes_base
 from posthoc.scoring.compare_files import ComparisonFiles
-from posthoc.scoring.evaluation import MODEL_IMAGES, Name, sample_spec, scorer_for
+from posthoc.scoring.evaluation import MODEL_IMAGES, Name, open_images, sample_spec, scorer_for
 from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.panel import Panel
 from posthoc.scoring.scorer import Judge, Scorer
+from posthoc.scoring.stored_pictures import StoredPictures
 from posthoc.tasks.model import Model
 from posthoc.units import parse_count
 
@@ -34,6 +35,7 @@ def compare(
     images: int | str | None = None,
     ref_images: int | str | None = None,
     calls: int | None = None,
+    base: Name | None = None,
     metric: str | Metric = "auto",
     features: str | Callable[..., Any] = "auto",
     feature_size: int | None = None,
@@ -47,7 +49,8 @@ def compare(
     """Score each model's samples on the seeds from 0 against `ref`: real images, or their statistics.
 
     Returns what `posthoc compare --json` prints, with the best model first in `rows`. A mapping gives the
-    models names. The other arguments are that command's flags. Every rank makes the same call.
+    models names. A folder of pictures may stand for a model, and LoRAs go on `base`.
+    The other arguments are that command's flags. Every rank makes the same call.
     """
     named, source = _named(models), os.fspath(ref)
     seeds = range(MODEL_IMAGES if images is None else parse_count(images))
@@ -69,8 +72,10 @@ def compare(
     }
     config = SweepConfig.parse(settings)
     with progress.shown(show):
-        entrants = [(name, _opened(name, model, calls, device)) for name, model in named]
+        entrants = _entrants(named, calls, None if base is None else os.fspath(base), device)
         _check_sizes(entrants)
+        seeds = _within_folders(seeds, entrants, is_chosen=images is not None)
+        config = config.replace(final_images=len(seeds))
         scorers = _scorers(entrants, source, batch)
         # The judge's precision must not depend on which model comes first.
         first = entrants[0][1].with_settings(precision="fp32")
@@ -118,9 +123,43 @@ def _about(name: str) -> Iterator[None]:
         raise PosthocError(f"{name}: {error}") from error
 
 
-def _opened(name: str, model: Model | Name, calls: int | None, device: str) -> Model:
+def _entrants(
+    named: Sequence[tuple[str, Model | Name]], calls: int | None, base: str | None, device: str
+) -> list[Entrant]:
+    """Folders of pictures are brought to the size of the first model, or else of the first folder."""
+    folders = {
+        name: os.fspath(one)
+        for name, one in named
+        if not isinstance(one, Model) and Path(one).exists() and not is_model(one)
+    }
+    opened = {name: _opened(name, one, calls, base, device) for name, one in named if name not in folders}
+    for name, folder in folders.items():
+        with _about(name):
+            spec = sample_spec(next(iter(opened.values()))) if opened else None
+            pictures = open_images(
+                folder, (spec.height, spec.width) if spec else "native", spec and spec.frames
+            )
+        opened[name] = StoredPictures(pictures, distributed.choose_device(device)).as_model()
+    return [(name, opened[name]) for name, _ in named]
+
+
+def _within_folders(seeds: range, entrants: Sequence[Entrant], is_chosen: bool) -> range:
+    """All get as many samples as the smallest folder has, since a score depends on their number."""
+    for name, model in entrants:
+        if isinstance(model.task, StoredPictures):
+            count, needed = len(model.task.pictures), len(seeds) if is_chosen else _FEWEST_IMAGES
+            if count < needed:
+                raise PosthocError(f"{name} holds {count:,} pictures, and {needed:,} are to be scored.")
+            seeds = seeds[:count]
+    return seeds
+
+
+def _opened(name: str, model: Model | Name, calls: int | None, base: str | None, device: str) -> Model:
     with _about(name):
-        opened = model if isinstance(model, Model) else load(model, device=device)
+        if isinstance(model, Model):
+            opened = model
+        else:
+            opened = load(model, base=base if takes_base(model) else None, device=device)
         if calls is None or opened.calls <= calls:
             return opened
         if isinstance(model, Model):

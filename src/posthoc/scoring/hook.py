@@ -43,6 +43,7 @@ class Scores(Hook):
     ) -> None:
         """`stored(run, at)` opens the first tracked average at an earlier time, on networks of its own."""
         self.model, self.config, self.every, self._stored = model, config, config.every, stored
+        sweep = sweep.for_a_panel()
         self.scorer = Scorer(model, data, sweep.batch)
         self._panel = Panel(sweep, self.scorer, model, importer)
         self.best: dict[str, Any] = {}

@@ -7,6 +7,7 @@ BUILT_IN_TASKS = {
     "distill": "posthoc.families.diffusion.distill.Distill",
     "finetune": "posthoc.families.pipelines.finetune.Finetune",
     "pipeline": "posthoc.families.pipelines.task.PipelineTask",
+    "adapter": "posthoc.families.pipelines.adapters.task.AdapterTask",
     "tokenizer": "posthoc.families.masked.tokenizer.Tokenizer",
     "masked": "posthoc.families.masked.task.Masked",
     "style": "posthoc.families.masked.style.Style",

@@ -13,7 +13,9 @@ import pytest
 import torch
 from pipelines import PIPELINES, SWEEP, WIDE, finetuned, overrides, saved
 
+from posthoc.ema.point import BASE
 from posthoc.errors import PosthocError
+from posthoc.families.pipelines.held_out import HeldOutLoss
 from posthoc.launch import Launch
 from posthoc.models.open import load, open_run
 from posthoc.seeding import Noise
@@ -169,13 +171,16 @@ def test_a_sweep_by_samples_searches_guidance_steps_and_strength_against_the_bas
     assert "costs no second call" in report and "costs two calls" not in report
 
 
-def test_a_base_in_16_bits_has_nearly_its_loss(runs):
-    run, noise, losses = finetuned(runs, "flux", *WIDE), Noise.of(range(4)), []
-    task, data = load(run).task, open_run(run).data()
-    for dtype in (torch.float32, torch.bfloat16):
-        task.freeze(dtype)
-        losses.append(task.held_out_loss(task.prepare(data).reference.load(range(4)), noise))
-    assert not torch.equal(*losses) and torch.allclose(*losses, rtol=0.03)
+@pytest.mark.parametrize("kind", ["sdxl", "sd3", "flux"])
+def test_a_finished_pipeline_has_the_loss_that_training_would_see(runs, kind):
+    run = finetuned(runs, kind, *WIDE)
+    task, data = open_run(run).model(BASE).task, open_run(run).data()
+    with torch.no_grad():
+        trained = task.held_out_loss(
+            task.prepare(data).reference.load(range(4)), Noise.of(range(4), "held-out")
+        )
+    finished = HeldOutLoss(load(saved(runs, kind)[0]).task, data.reference)(range(4))
+    torch.testing.assert_close(finished, trained, rtol=0.01, atol=0)
 
 
 def test_the_encoders_leave_memory_and_previews_do_not_bring_them_back(runs):

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines import exporting
+from posthoc.families.pipelines.adapters.files import DIFFUSERS_LORA, PEFT_LORA
+from posthoc.families.pipelines.adapters.original_names import kohya_factors
+from posthoc.families.pipelines.adapters.task import AdapterTask
+from posthoc.families.pipelines.adapters.trained import portable_factors
 from posthoc.families.pipelines.files import INDEX, TEXT_FILES, PipelineFiles, library
 from posthoc.families.pipelines.finetune import Finetune
 from posthoc.families.pipelines.kinds.flows import StableDiffusion3
 from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion
-from posthoc.families.pipelines.lora_files import kohya_factors
-from posthoc.families.pipelines.peft_lora import portable_factors
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.copying import copy_inside
@@ -31,7 +33,6 @@ SEEDS = (
     "whatever device draws. For a batch, give a list with one generator a picture. Several prompts take "
     "turns: seed s has prompt s modulo their number."
 )
-DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 
 
 def write_weights(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype, **metadata: str) -> None:
@@ -56,7 +57,13 @@ def record(model: Model) -> dict[str, Any]:
     }
 
 
+def _refuse_adapter(model: Model) -> None:
+    if isinstance(model.task, AdapterTask):
+        raise PosthocError(f"{model.task.model.adapter} is in its trainer's form already. Use it as it is.")
+
+
 def _finetune(model: Model) -> Finetune:
+    _refuse_adapter(model)
     if isinstance(model.task, PipelineTask):
         raise PosthocError("this model has no LoRA of its own: it is a whole pipeline. Use --to diffusers.")
     if not isinstance(model.task, Finetune):
@@ -73,6 +80,7 @@ def usual_dtype(model: Model) -> torch.dtype:
 
 
 def write_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    _refuse_adapter(model)
     if not isinstance(model.task, PipelineTask):
         _write_finetune(model, folder, dtype)
         return

@@ -1,7 +1,7 @@
 """Fine-tuning the U-Net or transformer of a diffusers pipeline, in full or with LoRA."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, Literal
 
 import torch
@@ -11,11 +11,16 @@ from torch import Tensor
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
+from posthoc.families.pipelines.adapters.trained import (
+    LoraConfig,
+    add_lora,
+    factor_state,
+    merged_state,
+    scaled_lora,
+)
 from posthoc.families.pipelines.ddpm import pipeline_noise, scheduler_sample
 from posthoc.families.pipelines.files import library
 from posthoc.families.pipelines.kinds.base import Text
-from posthoc.families.pipelines.lora_files import applied, read_lora
-from posthoc.families.pipelines.peft_lora import LoraConfig, add_lora, factor_state, merged_state, scaled_lora
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.families.pipelines.text_to_image import TextToImage
 from posthoc.methods.guidance import guide_by_conditions
@@ -177,8 +182,6 @@ class Finetune(Task, DrawsOwnNoise, Scalable):
     def _error(self, batch: Batch, noise: Noise, objective: FinetuneLoss) -> Tensor:
         clean = self.text.draw(batch["latent"], noise) if self.text else from_pixels(batch["image"])
         text: Text = {key: batch[key] for key in ("text", "pooled") if self.text and key in batch}
-        if self.text and self.text.changes:
-            text = self.text.embed(batch["caption"], self.device)
         if self.text and objective.caption_dropout:
             dropped = noise.uniform("caption dropout") < objective.caption_dropout
             for key, empty in self.text.embed([""], self.device).items():
@@ -255,31 +258,6 @@ class Finetune(Task, DrawsOwnNoise, Scalable):
     def scaled(self, settings: FinetuneSettings) -> AbstractContextManager[None]:
         self._check_settings(settings)
         return scaled_lora(self.main, settings.lora_scale)
-
-    def freeze(self, dtype: torch.dtype) -> None:
-        """Hold the network and the text encoders in `dtype`, for a model that is only to be scored."""
-        self._dtype = dtype
-        torch.nn.Module.to(self.main.requires_grad_(False), dtype)
-        if self.text:
-            self.text.release()
-            self.text.dtype = dtype
-
-    @contextmanager
-    def with_adapter(self, tensors: Mapping[str, Tensor], scale: float = 1.0) -> Iterator[None]:
-        """Within the block, losses and samples are those with another trainer's LoRA file applied."""
-        network, parts = self.family.network, self.pipeline.weighted
-        changes = read_lora(tensors, network, scale)
-        if "text_encoder_3" in changes and parts.get("text_encoder_2") == "T5EncoderModel":
-            changes["text_encoder_2"] = changes.pop("text_encoder_3")  # kohya calls T5 te3 in Flux too.
-        if absent := changes.keys() - parts.keys():
-            raise PosthocError(
-                f"the LoRA changes a {min(absent)}, which {self.model.base} lacks. Is that its base?"
-            )
-        with (
-            applied(self.main, changes.pop(network, {}), f"the {network} of {self.model.base}"),
-            self.text.changed(changes) if self.text and changes else nullcontext(),
-        ):
-            yield
 
     def preview(self, seeds: Sequence[int], settings: FinetuneSettings) -> Tensor:
         if not self.text:

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from posthoc.ema.snapshots import RESULT_FORMAT
 from posthoc.families.importing import Format, Source
 from posthoc.families.pipelines.diffusers import RECORD, RECORD_FORMAT, RECORD_VERSION
 from posthoc.families.pipelines.files import INDEX, PipelineFiles
 from posthoc.families.pipelines.opening import is_single_file
 from posthoc.families.pipelines.task import PipelineTask
-from posthoc.storage.text import check_format, read_json
+from posthoc.storage.text import check_format, config_in
 from posthoc.tasks.model import Model
 
 
@@ -16,7 +17,10 @@ def _record(source: Source) -> dict[str, Any]:
     """One of our exports brings its sampler settings and scores along."""
     if source.path.is_file() or not (path := PipelineFiles(source.name).folder / RECORD).is_file():
         return {}
-    check_format(record := read_json(path), RECORD_FORMAT, RECORD_VERSION, path)
+    record = config_in(path.parent, RECORD)
+    if record.get("format") == RESULT_FORMAT:  # An average of checkpoints has a file of the same name.
+        return {}
+    check_format(record, RECORD_FORMAT, RECORD_VERSION, path)
     return record
 
 

@@ -11,7 +11,7 @@ from posthoc.errors import PosthocError
 from posthoc.families.pipelines.ddpm import pipeline_noise
 from posthoc.families.pipelines.drawing import Drawer
 from posthoc.families.pipelines.kinds import FAMILIES
-from posthoc.families.pipelines.opening import open_pipeline
+from posthoc.families.pipelines.opening import Opened, open_pipeline
 from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.stock import has_decoder
 from posthoc.methods.pixels import from_pixels
@@ -41,10 +41,13 @@ class PipelineTask(Task, DrawsOwnNoise, SizedBySettings):
                 "the task 'pipeline' only draws. To train a pipeline, use the recipe finetune."
             )
         self.model = setup.model
-        self.opened = open_pipeline(self.model.base, setup.facts.get("revision"))
-        self.drawer = Drawer(self.opened.pipe)
+        self.opened, self.drawer = self.open_base(setup.facts.get("revision"))
         self.networks |= self.drawer.networks
         self.fit_to(DrawSettings())
+
+    def open_base(self, revision: str | None) -> tuple[Opened, Drawer]:
+        opened = open_pipeline(self.model.base, revision)
+        return opened, Drawer(opened.pipe)
 
     def fit_to(self, settings: DrawSettings) -> None:
         """Take the size that these settings draw as that of the model."""

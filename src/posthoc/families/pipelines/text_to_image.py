@@ -1,7 +1,7 @@
 """The frozen parts of a latent text-to-image pipeline: its VAE and its text encoders."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from posthoc.data.types import Dataset, DataSpec
 from posthoc.data.vae import Vae
 from posthoc.devices import to_device
 from posthoc.families.pipelines.kinds.base import Encoders, Text
-from posthoc.families.pipelines.lora_files import Changes, applied
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.methods.latents import decode_latents, draw_latents, encode_pictures, latent_shape
 from posthoc.methods.text_encoder import TextEncoder
@@ -35,8 +34,6 @@ class TextToImage:
         self.encoders: dict[str, TextEncoder] = {}
         """Empty while they are not in memory."""
         self._prompts: dict[str, Text] = {}
-        self.changes: Mapping[str, Changes] = {}
-        """Those that another trainer's LoRA makes to the encoders. They never reach the cache."""
         vae = self._vae_on(torch.device("cpu"))
         self.shape = latent_shape(vae, spec)
         self.scale: float = vae.model.config.scaling_factor
@@ -83,24 +80,10 @@ class TextToImage:
             _CAPTIONS_AT_ONCE,
         )
 
-    @contextmanager
-    def changed(self, changes: Mapping[str, Changes]) -> Iterator[None]:
-        before = self.changes, self._prompts
-        self.changes, self._prompts = changes, {}
-        try:
-            yield
-        finally:
-            self.changes, self._prompts = before
-
     def _remember(self, prompts: Sequence[str], encoders: Encoders) -> None:
-        with ExitStack() as stack:
-            for part, changes in self.changes.items():
-                stack.enter_context(
-                    applied(encoders[part].model, changes, f"the {part} of {self.pipeline.name}")
-                )
-            # Each is encoded alone, so that its batch cannot change a bit.
-            for prompt in set(prompts) - self._prompts.keys():
-                self._prompts[prompt] = self.pipeline.family.encode(encoders, [prompt])
+        # Each is encoded alone, so that its batch cannot change a bit.
+        for prompt in set(prompts) - self._prompts.keys():
+            self._prompts[prompt] = self.pipeline.family.encode(encoders, [prompt])
 
     def embed(self, prompts: Sequence[str], device: torch.device) -> Text:
         """A row for each prompt."""

@@ -209,8 +209,9 @@ class Pool:
 
     @cached_property
     def _ups(self) -> list[str]:
-        """LoRA's B factors, which its effect is linear in."""
-        return [pair.up for pair in find_adapter(self.like.entries).pairs]
+        """The factors of an adapter that its effect is linear in, such as a LoRA's B."""
+        adapter = find_adapter(self.like.entries)
+        return adapter.scaled or [pair.up for pair in adapter.pairs]
 
     @cached_property
     def _start(self) -> dict[str, Entry]:
@@ -299,7 +300,9 @@ class Pool:
         narrow = [name for name, entry in entries.items() if entry.dtype in _NARROW]
         return self.loadable(weights | {name: weights[name].float() for name in narrow})
 
-    def write(self, one: Average, path: Path, durable: bool = True) -> None:
+    def write(
+        self, one: Average, path: Path, durable: bool = True, metadata: dict[str, str] | None = None
+    ) -> None:
         is_lent = self._is_lent_a_form(one)
         changed = self._stored(one) if is_lent or one.strength != 1 else self.statistics.get(one)
         with quietly():
@@ -307,7 +310,15 @@ class Pool:
                 write_average(self.form, None, path, replacements=changed, durable=durable)
             else:
                 length, at = one.point.length, one.point.at
-                write_average(self._run(one), length, path, at=at, replacements=changed, durable=durable)
+                write_average(
+                    self._run(one),
+                    length,
+                    path,
+                    at=at,
+                    replacements=changed,
+                    durable=durable,
+                    metadata=metadata,
+                )
 
     @contextmanager
     def written(self, one: Average, scratch: Path) -> Iterator[Path]:

@@ -16,6 +16,7 @@ from posthoc.ema.finding.foreign import ReadOptions
 from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import PosthocError, suggestion, warn
 from posthoc.families.pipelines.files import is_pipeline
+from posthoc.families.pipelines.opening import opens_as_pipeline
 from posthoc.families.pipelines.pipeline import Pipeline
 from posthoc.report.record import CHOICE, Record
 from posthoc.report.sections import Sections
@@ -301,13 +302,20 @@ def _pool(runs: list[SnapshotSet], base: str | None) -> Pool:
         pipeline = Pipeline(base)
         part = "transformer" if "transformer" in pipeline.parts else "unet"
         start = pipeline.fetch(part) / part
-    elif base:
+    elif base and not opens_as_pipeline(base):  # A single file has other names than any checkpoint.
         start = localise(base, MODEL_FILES)
     if runs[0].snapshots[0].kind == "posthoc" and (form := find_form(runs[0], start)):
         # The checkpoints that the same trainer wrote compete with what its callback tracked.
         is_same_run = form.folder / SNAPSHOTS == runs[0].folder.resolve()
         pool = Pool([*runs, form] if is_same_run else runs, form)
-    pool.base = start if start and start.exists() else None
-    if base and not pool.has_strength and not (pool.like.path / ADAPTER_CONFIG).is_file():
+    # The pipeline that a trainer leaves beside its checkpoints is their end, and not their start.
+    is_their_end = base is not None and Path(base).resolve() == runs[0].folder.resolve()
+    pool.base = start if start and start.exists() and not is_their_end else None
+    if (
+        base
+        and not is_their_end
+        and not pool.has_strength
+        and not (pool.like.path / ADAPTER_CONFIG).is_file()
+    ):
         warn(f"{base} shares no tensor with the checkpoints, so the distance from it is not searched.")
     return pool

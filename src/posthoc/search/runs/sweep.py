@@ -35,6 +35,7 @@ from posthoc.scoring.scorer import Scorer, check_scorable
 from posthoc.search.driver import drive
 from posthoc.search.engine import Budget, Search
 from posthoc.search.lengths import describe_search, row_with_error
+from posthoc.search.loras.own_run import check_finetune_sweep, finetune_sweep
 from posthoc.search.recording import rows_of
 from posthoc.search.runs.cheaper import CheaperSamplers, costs_within
 from posthoc.search.runs.evaluator import Evaluator
@@ -70,6 +71,8 @@ def sweep_run(
     `ref` is the real data, in place of the run's. `metric` and `features` stand in for the config's names.
     """
     folder = out or run.folder.path
+    if metric is None and ref is None and run.config.sweep.is_by_pictures(run.chosen):
+        return drive(finetune_sweep(run, features), folder).dump()
     return drive(RunSweep(run, folder, ref, metric, features), folder).dump()
 
 
@@ -77,7 +80,11 @@ def check_sweep(
     config: RunConfig, model: Model, data: Data, importer: Importer, chosen: Collection[str]
 ) -> None:
     """Refuse, before any training, a sweep that could not be run after it."""
-    sweep = config.sweep.without_old_defaults(chosen)
+    if config.sweep.is_by_pictures(chosen):
+        check_finetune_sweep(config, model, data, chosen)
+        find_features(config.sweep.features, importer)
+        return
+    sweep = config.sweep.without_old_defaults(chosen).for_a_panel()
     check_scorable(sweep, data, model.task)
     _budget_of(sweep, model)
     find_features(sweep.features, importer)
@@ -348,7 +355,7 @@ def _training_pictures(run: StoredRun) -> Dataset | None:
 
 def _config_and_data(run: StoredRun, ref: str | None) -> tuple[SweepConfig, Data | None]:
     """The sweep's section and its data, which statistics alone can stand in for."""
-    config, source = run.config.sweep.without_old_defaults(run.chosen), run.config.data
+    config, source = run.config.sweep.without_old_defaults(run.chosen).for_a_panel(), run.config.data
     if ref and is_statistics(ref):
         config, ref = config.replace(reference=ref), None
     if ref:

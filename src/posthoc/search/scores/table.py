@@ -11,7 +11,8 @@ import torch
 from posthoc.config.scoring import scoring_targets
 from posthoc.config.targets import Importer
 from posthoc.errors import PosthocError, suggestion
-from posthoc.families.pipelines.files import INDEX, is_pipeline
+from posthoc.families.pipelines.files import INDEX
+from posthoc.families.pipelines.opening import opens_as_pipeline
 from posthoc.search.scores.base import Score
 from posthoc.search.scores.command import CommandScore
 from posthoc.search.scores.diffusion import DiffusionScore
@@ -88,12 +89,14 @@ class Request:
         if self.trainer is not None:
             return TrainerScore(self.trainer, self.metric, self.maximize)
         data = os.fspath(self.data or "")
-        if (like / INDEX).is_file() or (base and is_pipeline(base)):
+        # diffusers' scripts leave the finished pipeline in the folder that holds the checkpoints.
+        own = [folder for folder in (like, like.parent) if (folder / INDEX).is_file()]
+        if own or (base and opens_as_pipeline(base)):
             if self.metric not in (None, "loss"):
                 raise PosthocError(
                     f"a diffusion model's checkpoints are scored by loss, not '{self.metric}'."
                 )
-            return DiffusionScore(base or str(like), data, self.caption, self.examples, device)
+            return DiffusionScore(base or str(own[0]), data, self.caption, self.examples, device)
         if self.caption is None and ("model_type" in config_in(like) or config_in(like, ADAPTER_CONFIG)):
             if self.examples is not None:
                 raise PosthocError(

@@ -1,9 +1,11 @@
 """The names that a network's layers had before diffusers, which kohya's LoRA files and ComfyUI keep."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 _UNET_ENDS = {
     "conv_in": "input_blocks.0.0",
@@ -131,3 +133,25 @@ def original_layers(network: nn.Module) -> dict[str, list[str]]:
 def swaps_halves(network: nn.Module, name: str) -> bool:
     """Whether the layer gives a scale and then a shift, where the original gives the shift first."""
     return type(network.get_submodule(name.rpartition(".")[0])).__name__ == "AdaLayerNormContinuous"
+
+
+def kohya_factors(network: nn.Module, factors: Mapping[str, Tensor], original: bool) -> dict[str, Tensor]:
+    """From peft's names. kohya keeps diffusers' for Stable Diffusion 1 and 2, and else the `original`."""
+    layers, tensors = layers_of(network), {}
+    for name, parts in (original_layers(network) if original else {name: [name] for name in layers}).items():
+        if not (adapted := [part for part in parts if f"{part}.lora_A.weight" in factors]):
+            continue
+        like = factors[f"{adapted[0]}.lora_A.weight"]
+        downs = [factors.get(f"{part}.lora_A.weight", torch.zeros_like(like)) for part in parts]
+        ups = [
+            factors.get(f"{part}.lora_B.weight", like.new_zeros(len(layers[part].weight), len(like)))
+            for part in parts
+        ]
+        # A fused layer gets its parts' factors side by side, as kohya's split_qkv stores them.
+        down, up = torch.cat(downs), torch.block_diag(*ups) if len(parts) > 1 else ups[0]
+        if swaps_halves(network, parts[0]):
+            up = up.roll(len(up) // 2, dims=0)
+        key = f"lora_unet_{name.replace('.', '_')}"
+        tensors[f"{key}.lora_down.weight"], tensors[f"{key}.lora_up.weight"] = down, up
+        tensors[f"{key}.alpha"] = torch.tensor(float(len(down)))
+    return tensors

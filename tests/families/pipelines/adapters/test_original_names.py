@@ -4,7 +4,6 @@ import json
 import shutil
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
@@ -12,10 +11,9 @@ from packaging.version import Version
 from pipelines import PIPELINES, WIDE, finetuned, saved
 from safetensors.torch import load_file, save_file
 
-from posthoc.errors import PosthocError
+from posthoc.families.pipelines.adapters.applying import adapter_on
+from posthoc.families.pipelines.adapters.original_names import kohya_factors, layers_of, original_layers
 from posthoc.families.pipelines.diffusers import RECORD, RECORD_FORMAT, RECORD_VERSION, kohya_file, lora_file
-from posthoc.families.pipelines.lora_files import kohya_factors
-from posthoc.families.pipelines.original_names import layers_of, original_layers
 from posthoc.models.open import load
 
 
@@ -29,33 +27,7 @@ def kohya_layer(name, weight):
     }
 
 
-@pytest.mark.parametrize("kind", ["text", "sdxl"])
-def test_a_kohya_file_with_text_encoders_acts_as_it_does_in_diffusers(runs, kind):
-    pipeline, model, tensors = PIPELINES[kind](), load(saved(runs, kind)[0]), {}
-    layers = layers_of(pipeline.unet)
-    for original, (name,) in original_layers(pipeline.unet).items():
-        if "block" in name:
-            tensors |= kohya_layer(f"lora_unet_{original if kind == 'sdxl' else name}", layers[name].weight)
-    without_encoders = dict(tensors)
-    for prefix in ["te1", "te2"] if kind == "sdxl" else ["te"]:
-        for name in ("self_attn.v_proj", "self_attn.out_proj", "mlp.fc1"):
-            tensors |= kohya_layer(f"lora_{prefix}_text_model.encoder.layers.0.{name}", torch.empty(8, 8))
-
-    def ours():
-        return model.sample([0], prompt="a cat", scheduler="own", steps=2)[0].permute(1, 2, 0).int()
-
-    base = ours()
-    with model.task.with_adapter(tensors):
-        adapted = ours()
-    with model.task.with_adapter(without_encoders):
-        assert (ours() - adapted).abs().max() > 1
-    assert ours().equal(base)
-    pipeline.load_lora_weights(dict(tensors))
-    theirs = pipeline("a cat", num_inference_steps=2, generator=torch.Generator().manual_seed(0)).images[0]
-    assert np.abs(np.asarray(theirs) - adapted.numpy()).max() <= 1
-
-
-def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(runs):
+def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(runs, tmp_path):
     task = load(saved(runs, "sd3")[0]).task
     state, tensors = task.main.state_dict(), {}
     zeros, changes = {"pos_embed": torch.zeros(())}, {}
@@ -69,7 +41,8 @@ def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(runs):
     merged = PIPELINES["sd3"]().transformer
     merged.load_state_dict({name: tensor + converted[name] for name, tensor in state.items()})
     inputs = torch.randn(1, 4, 4, 4), torch.randn(1, 3, 24), torch.randn(1, 16), torch.tensor([500.0])
-    with task.with_adapter(tensors):
+    save_file(tensors, tmp_path / "a.safetensors")
+    with adapter_on(task.drawer.pipe, tmp_path / "a.safetensors"):
         torch.testing.assert_close(task.main(*inputs).sample, merged(*inputs).sample)
 
 
@@ -104,27 +77,14 @@ def test_an_exported_file_gives_the_base_our_change(cli, runs, tmp_path, kind, f
     }
     assert (kohya[kind] in tensors) == (form == "kohya")
     strong, base = (model.sample([0], prompt="a cat", lora_scale=scale).int() for scale in (2, 0))
-    with model.task.with_adapter(tensors):
-        again = model.sample([0], prompt="a cat", lora_scale=0)
+    settings = {
+        "scheduler": model.settings.scheduler,
+        "steps": 2,
+        "height": 8,
+        "width": model.task.spec.width,
+    }
+    again = load(file, base=str(saved(runs, kind)[0])).sample([0], prompt="a cat", **settings)
     assert (again - strong).abs().max() <= 1 < (base - strong).abs().max()
-
-
-@pytest.mark.parametrize(
-    ("name", "shape", "more", "message"),
-    [
-        ("lora_unet_double_blocks_0_img_attn_proj", (8, 8), {}, "lacks. Is that its base"),
-        ("lora_te2_text_projection", (8, 8), {}, "text_encoder_2"),
-        ("lora_unet_conv_in", (320, 4, 3, 3), {}, "maps 36 values to 320"),
-        ("lora_unet_conv_in", (8, 4, 3, 3), {"lora_unet_conv_in.dora_scale": torch.ones(8)}, "dora_scale"),
-    ],
-)
-def test_an_adapter_is_never_applied_in_part(runs, name, shape, more, message):
-    task = load(saved(runs, "text")[0]).task
-    with (
-        pytest.raises(PosthocError, match=message),
-        task.with_adapter(kohya_layer(name, torch.empty(shape)) | more),
-    ):
-        pass
 
 
 def test_kohyas_and_ai_toolkits_folders_are_swept_alike(cli, runs, tmp_path, no_plots):

@@ -9,8 +9,8 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from posthoc.errors import PosthocError, suggestion
+from posthoc.families.pipelines.adapters.original_names import layers_of
 from posthoc.families.pipelines.files import library
-from posthoc.families.pipelines.original_names import layers_of
 from posthoc.methods.sizes import Width
 from posthoc.schema import Section
 
