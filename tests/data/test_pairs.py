@@ -68,7 +68,11 @@ def test_names_with_an_ending_and_sizes_rounded_either_way(tmp_path):
     batch = everything(tmp_path / "large", resolution=16, source={"path": tmp_path / "small", "ending": "x4"})
     assert batch["source"].shape == (2, 3, 4, 4)
     assert source_levels(batch) == [101, 102]
-    with pytest.raises(PosthocError, match=r"names are like 1x4\.png \(data\.source\.ending"):
+    assert source_levels(
+        everything(tmp_path / "large", resolution=16, source={"path": tmp_path / "small"})
+    ) == [101, 102]
+    write(tmp_path / "small", {"1x2.png": flat(0, (16, 17))})
+    with pytest.raises(PosthocError, match=r"names are like 1x2\.png \(data\.source\.ending"):
         opened(tmp_path / "large", source={"path": tmp_path / "small"})
 
 

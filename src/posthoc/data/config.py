@@ -111,7 +111,7 @@ def _parse_holdout(value: Any) -> Any:
 
 def _check_encoding(name: str) -> str:
     try:
-        b"\n".decode(name)
+        bytes(4).decode(name)
     except (LookupError, ValueError):
         raise ValueError(f"{name!r} is not a known encoding. Write it like cp1252, cp1251 or gbk.") from None
     return codecs.lookup(name).name

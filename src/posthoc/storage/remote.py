@@ -201,11 +201,12 @@ def pinned(name: str, revision: str) -> str:
     return f"{name[: parts.end('repository')]}@{revision}{parts['inner'] or ''}"
 
 
-def _refusal(name: str, error: BaseException) -> str:
+def _refusal(name: str, error: Exception) -> str:
     """Why the Hub did not provide `name`. Its client wraps the server's answer in errors of its own."""
     from huggingface_hub.errors import GatedRepoError
 
-    name, cause = name.removeprefix("hf://"), error
+    name = name.removeprefix("hf://")
+    cause: BaseException = error
     while cause.__cause__ and not isinstance(cause, GatedRepoError):
         cause = cause.__cause__
     if isinstance(cause, GatedRepoError):

@@ -14,6 +14,7 @@ from posthoc.errors import PosthocError
 
 MAX_TEXT_BYTES = 2**30
 _SHORTEST_EVIDENCE = 8  # bytes
+_AMPLE_EVIDENCE = 200  # bytes outside ASCII
 _CONFIDENT = 0.2  # In trials on captions of a few words, chardet's wrong guesses had 0.16 at most.
 
 
@@ -40,7 +41,8 @@ def guess_encoding(data: bytes) -> Guess:
     # The Latin code pages share most letters, so chardet is never confident of one.
     head = data[: 2**20]
     is_western = head.decode(encoding, "replace") == head.decode("cp1252", "replace")
-    is_sure = found["confidence"] >= _CONFIDENT or is_western
+    is_ample = len(head) - len(head.decode("ascii", "ignore")) >= _AMPLE_EVIDENCE
+    is_sure = found["confidence"] >= _CONFIDENT or is_western or is_ample
     return Guess(encoding, is_sure and len(data) >= _SHORTEST_EVIDENCE)
 
 
@@ -76,16 +78,21 @@ def read_bytes(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> byt
         raise PosthocError(f"cannot read {path}: {error.strerror}.") from error
 
 
-def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
-    """A file that a person may have saved."""
-    data = read_bytes(path, limit)
+def text_of(data: bytes, name: object) -> str:
+    """The bytes of a file that a person may have saved."""
     guess = guess_encoding(data)
-    text = decode_text(data, path, guess.encoding)
+    text = decode_text(data, name, guess.encoding)
     if not guess.is_unicode:
         if not guess.is_sure:
-            raise PosthocError(f"cannot tell the encoding of {path}, which has few words. Save it as UTF-8.")
-        progress.message(f"note: read {path} as {guess.encoding}, by a guess. UTF-8 would leave no doubt.")
+            raise PosthocError(
+                f"cannot tell the encoding of {name}, perhaps {guess.encoding}. Save it as UTF-8."
+            )
+        progress.message(f"note: read {name} as {guess.encoding}, by a guess. UTF-8 would leave no doubt.")
     return text
+
+
+def read_text(path: str | os.PathLike[str], limit: int = MAX_TEXT_BYTES) -> str:
+    return text_of(read_bytes(path, limit), path)
 
 
 def parse_json(text: str | bytes, name: object) -> Any:

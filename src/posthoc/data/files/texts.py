@@ -14,7 +14,7 @@ class Texts:
 
     def __init__(self, options: SetConfig) -> None:
         self._code_page = options.encoding or options.rules.code_page
-        self._by_line = options.rules.shares_code_page
+        self._by_line = options.rules.shares_code_page and "\n".encode(self._code_page or "ascii") == b"\n"
         self.paths: set[str] = set()
         self.doubtful: dict[str, bytes] = {}
 
@@ -26,14 +26,14 @@ class Texts:
         except Unusable as error:
             raise PosthocError(f"{where} {error}.") from None
         guess = guess_encoding(data)
-        if self._code_page and self._by_line and (guess.encoding == "utf-8" or not guess.is_unicode):
-            data = b"".join(_as_utf8(line, self._code_page, where) for line in data.splitlines(keepends=True))
-            return decode_text(data, where, "utf-8")
-        if not guess.is_unicode and not self._code_page:
-            self.doubtful[where] = data
-        return decode_text(
-            data, where, guess.encoding if guess.is_unicode else self._code_page or guess.encoding
-        )
+        if not self._code_page:
+            if not guess.is_unicode:
+                self.doubtful[where] = data
+            return decode_text(data, where, guess.encoding)
+        if self._by_line and (guess.encoding == "utf-8" or not guess.is_unicode):
+            lines = [_as_utf8(line, self._code_page, where) for line in data.splitlines(keepends=True)]
+            return decode_text(b"".join(lines), where, "utf-8")
+        return decode_text(data, where, guess.encoding if guess.is_unicode else self._code_page)
 
     def json(self, store: Store, name: str, limit: int = MAX_METADATA_BYTES) -> Any:
         return parse_json(self.read(store, name, limit), store.where(name))
@@ -57,6 +57,7 @@ def _is_utf8(line: bytes) -> bool:
 def _as_utf8(line: bytes, code_page: str, where: str) -> bytes:
     """Files and rows that were saved again as UTF-8 may lie among those in the code page."""
     # One Chinese character in seven is also a letter in UTF-8. Real UTF-8 has another length when misread.
-    if _is_utf8(line) and len(line.decode()) != len(line.decode(code_page, "replace")):
+    is_utf8 = _is_utf8(line) and not line.isascii()
+    if is_utf8 and len(line.decode()) != len(line.decode(code_page, "replace")):
         return line
     return decode_text(line, where, code_page).encode()

@@ -41,7 +41,11 @@ def _best_aligned(ours: list[str], theirs: list[str]) -> tuple[list[str], list[s
 def _without_endings(stems: list[str], chosen: list[str]) -> list[list[str]]:
     """`stems` as they are, and then without each ending of whole words that all the `chosen` have."""
     common = os.path.commonprefix([stem[::-1] for stem in chosen])[::-1].rpartition("/")[2]  # noqa: RUF071
-    endings = [common[word.start() :] for word in re.finditer(r"[-_. ](?=\w*[^\W\d_])", common)]
+    # An ending starts at a separator or, as in `0001x4`, where the names' numbers end. It has a letter.
+    starts = [0, *(separator.start() for separator in re.finditer(r"[-_. ]", common))]
+    follows_numbers = all(stem.removesuffix(common)[-1:].isdecimal() for stem in chosen)
+    endings = [common[start:] for start in starts[0 if follows_numbers else 1 :]]
+    endings = [ending for ending in endings if any(map(str.isalpha, ending))]
     return [[stem.removesuffix(ending) for stem in stems] for ending in ["", *reversed(endings)]]
 
 
@@ -57,9 +61,7 @@ def partners(targets: Listing, sources: Listing, ending: str = "") -> list[list[
     target_stems, source_stems = _best_aligned(ours, theirs)
     if not _shared(target_stems, source_stems):
         # Cityscapes pairs `a_leftImg8bit` with `a_gtFine_labelIds`, beside which lies `a_gtFine_color`.
-        chosen = [
-            stem for stem, name in zip(theirs, source_names, strict=True) if _stem(name).endswith(ending)
-        ]
+        chosen = [stem.removesuffix(ending) for stem in map(_stem, source_names) if stem.endswith(ending)]
         options = product(_without_endings(ours, ours), _without_endings(theirs, chosen))
         aligned = (_best_aligned(*both) for both in options)
         target_stems, source_stems = max(aligned, key=lambda both: _shared(*both))

@@ -8,7 +8,7 @@ import numpy as np
 from posthoc.data.config import DataConfig, SetConfig, SourceConfig
 from posthoc.data.files.decoding import Trait
 from posthoc.data.files.stores import suffix_of
-from posthoc.data.findings import Finding, Findings, Kind
+from posthoc.data.findings import Findings
 from posthoc.data.readers.layouts import MEDIA_SUFFIXES
 from posthoc.data.readers.matching import partners
 from posthoc.data.sets.inventory import Inventory, take_inventory
@@ -89,14 +89,15 @@ def _kept(inventory: Inventory, rows: np.ndarray) -> Inventory:
 
 
 def _by_name(
-    targets: Inventory, sources: Inventory, config: SourceConfig
-) -> tuple[Inventory, Inventory, list[Finding]]:
-    """The usable items that have one usable partner, row for row, and the items that have none."""
+    targets: Inventory, sources: Inventory, config: SourceConfig, findings: Findings
+) -> tuple[Inventory, Inventory]:
+    """The usable items that have one usable partner, row for row. The others go into `findings`."""
     ours, theirs = targets.listing, sources.listing
     is_one_file = suffix_of(config.path or "") in MEDIA_SUFFIXES and len(ours.names) == len(theirs.names) == 1
     found = [[0]] if is_one_file else partners(ours, theirs, config.ending)
-    lacking, problems = f"has no source in {theirs.origin}", []
-    if theirs.names and not any(found):
+    lacking = f"has no source in {theirs.origin}"
+    has_pairs = any(found)
+    if theirs.names and not has_pairs:
         lacking += f", whose names are like {theirs.names[0]} (data.source.ending chooses by an ending)"
     source_rows = {place: row for row, place in enumerate(sources.usable.tolist())}
     rows = []
@@ -104,23 +105,17 @@ def _by_name(
         if len(own := found[place]) != 1:
             several = " and ".join(theirs.where(theirs.names[other]) for other in own[:2])
             reason = f"has several sources, {several}" if own else lacking
-            problems.append(Finding(Kind.UNUSABLE, reason, ours.where(ours.names[place])))
+            findings.unusable(ours.where(ours.names[place]), reason)
         elif own[0] in source_rows:
             rows.append((row, source_rows[own[0]]))
     for place in sorted(source_rows.keys() - {place for own in found for place in own}):
-        if (
-            config.ending
-            and not theirs.names[place].rpartition(".")[0].endswith(config.ending)
-            and any(found)
-        ):
-            reason = f"does not end in {config.ending}, as sources do"
-            problems.append(Finding(Kind.LEFT_OUT, reason, theirs.where(theirs.names[place])))
-            continue
-        problems.append(
-            Finding(Kind.UNUSABLE, f"has no target in {ours.origin}", theirs.where(theirs.names[place]))
-        )
+        name = theirs.names[place]
+        if has_pairs and not name.rpartition(".")[0].endswith(config.ending):
+            findings.leave_out([theirs.where(name)], f"does not end in {config.ending}, as sources do")
+        else:
+            findings.unusable(theirs.where(name), f"has no target in {ours.origin}")
     target_rows, partner_rows = np.array(rows, dtype=np.int64).reshape(-1, 2).T
-    return _kept(targets, target_rows), _kept(sources, partner_rows), problems
+    return _kept(targets, target_rows), _kept(sources, partner_rows)
 
 
 def _misfits(targets: Inventory, sources: Inventory, config: SourceConfig) -> tuple[Ratio, dict[int, str]]:
@@ -162,12 +157,11 @@ def _paired(targets: Inventory, sources: Inventory, config: SourceConfig) -> Pai
             f"{ours.origin} holds {ours.kind} and its source {theirs.origin} holds {theirs.kind}. "
             "Pairs are two images or two clips."
         )
-    targets, sources, unmatched = _by_name(targets, sources, config)
-    ratio, reasons = _misfits(targets, sources, config)
     # One folder may be both sides, as when grey pictures are to be coloured.
     known = set(targets.findings.all)
     findings = Findings(targets.findings.all + [new for new in sources.findings.all if new not in known])
-    findings.all += unmatched
+    targets, sources = _by_name(targets, sources, config, findings)
+    ratio, reasons = _misfits(targets, sources, config)
     for row, reason in reasons.items():
         findings.unusable(theirs.where(theirs.names[sources.usable[row]]), reason)
     if max(ratio) > _UNEVEN * min(ratio):

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from posthoc.errors import PosthocError, first_line, require
-from posthoc.storage.text import decode_text, parse_json, read_text
+from posthoc.storage.text import parse_json, read_text, text_of
 
 Row = dict[str, Any]
 MOST_BYTES = 2**26
@@ -58,7 +58,7 @@ def _text_of(path: Path) -> str:
         raise PosthocError(f"cannot read {path}: {first_line(error)}") from error
     if len(data) > MOST_BYTES:
         raise PosthocError(f"{path} unpacks to more than {MOST_BYTES:,} bytes, the limit for held-out text.")
-    return decode_text(data, path)[0]
+    return text_of(data, path)
 
 
 @contextmanager
