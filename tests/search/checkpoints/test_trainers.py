@@ -144,6 +144,11 @@ def test_what_the_trainer_overwrites_or_deletes_meanwhile_is_never_delivered(tmp
     assert all(name in " ".join(record["notes"]) for name in ("step700.pt", "last.pt", "step100.pt"))
 
 
+def test_checkpoints_with_equal_stamps_have_their_own_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr("posthoc.ema.snapshots.stamp", lambda path: "the same")
+    assert sweep(numbered(tmp_path / "run"), near(2))["winner"]["score"] == pytest.approx(1, abs=0.01)
+
+
 def test_it_stops_when_no_checkpoint_is_left(tmp_path):
     run = numbered(tmp_path / "run")
     with pytest.raises(PosthocError, match=r"every checkpoint .* was deleted"):

@@ -90,10 +90,14 @@ class Pool:
     def _has_changed(self, snapshot: Snapshot) -> bool:
         return snapshot.stamp() != self._stamp(snapshot)
 
+    def _identity(self, snapshot: Snapshot) -> object:
+        """A stamp alone would not do: files of one size that are copied in one instant share theirs."""
+        return snapshot.checksum or [os.path.realpath(snapshot.path), self._stamp(snapshot)]
+
     def key(self, one: Average) -> list[Any]:
         """What its weights are made of. It stays the same when other checkpoints come or go."""
-        parts = [[self._stamp(snapshot), share] for snapshot, share in self._target(one).coefficients.items()]
-        form = self._stamp(self.like) if self._is_lent_a_form(one) else None
+        parts = [[self._identity(item), share] for item, share in self._target(one).coefficients.items()]
+        form = self._identity(self.like) if self._is_lent_a_form(one) else None
         return [parts, form, one.strength, one.recomputed]
 
     def check_unchanged(self, one: Average) -> None:
