@@ -72,6 +72,8 @@ class SweepConfig(Section):
     budget: PositiveCount | None = None
     """Samples for the search, the final scoring aside. Without a time limit: 8,000 images or 3,000 clips."""
     time_limit: Seconds | None = None
+    within: Seconds | None = None
+    """The time for the whole sweep. It sets the budget and the final samples, unless the user has."""
     final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] = 1000
     """Fresh images for the winner and for each baseline."""
     screen_images: Count = Field(512, le=MAX_HELD)

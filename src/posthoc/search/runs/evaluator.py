@@ -21,7 +21,7 @@ from posthoc.search.store import RowStore
 from posthoc.storage.hashing import weights_fingerprint
 from posthoc.tasks.model import Model
 
-_TIMED_SAMPLES = 64
+_TIMED_SAMPLES, _SLOW_SECONDS = 48, 2.0
 _FRESH_SEEDS = 2 * SEARCH_SEEDS
 
 
@@ -140,16 +140,23 @@ class Evaluator:
 
     def speed(self, candidate: Candidate) -> float:
         """Samples a second. It is stored, so that a resumed sweep makes the same plan."""
-        panel, seeds = self.panel, range(_TIMED_SAMPLES * distributed.world_size())
-        judge = None if panel.by_loss else panel.judge
+        panel, ranks = self.panel, distributed.world_size()
+
+        def seconds_for(model: Model, count: int) -> float:
+            judges, began = panel.judges(final=True), monotonic()
+            if panel.by_loss:
+                panel.scorer.losses(model, range(count))
+            else:
+                panel.scorer.features(model, range(count), *judges, lenient=True)
+            return float(distributed.gather_objects(monotonic() - began)[0])
 
         def timed(model: Model, _: range) -> Tensor:
-            panel.scorer.score(panel.metric, model, seeds[:2], judge)
-            began = monotonic()
-            panel.scorer.score(panel.metric, model, seeds, judge)
-            return torch.tensor(distributed.gather_objects(len(seeds) / (monotonic() - began))[:1])
+            # The first samples warm the model up, and show whether it is too slow to time many.
+            is_slow = seconds_for(model, 2 * ranks) > _SLOW_SECONDS
+            count = (2 if is_slow else _TIMED_SAMPLES) * ranks
+            return torch.tensor([count / seconds_for(model, count)])
 
-        what = ["speed", len(seeds), panel.describe(), self.run.device.type]
+        what = ["speed", ranks, panel.describe(), self.run.device.type]
         return float(next(self._rows(what, [candidate], 1, timed)))
 
 

@@ -42,6 +42,7 @@ from posthoc.search.runs.evaluator import Evaluator
 from posthoc.search.runs.gallery import facts_of, gallery_of
 from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
 from posthoc.search.runs.stopping import HeldOutLosses, screened, weights_space
+from posthoc.search.runs.timetable import Timetable
 from posthoc.search.space import Candidate, Space, snap_times
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
@@ -112,6 +113,7 @@ class RunSweep(Sweep[Candidate]):
         features: Any = None,
     ) -> None:
         """Check all that can be checked without sampling. `folder` is where the results will go."""
+        self._began = monotonic()
         config, data = _config_and_data(run, ref)
         model = run.template.with_settings(precision=config.precision or run.template.precision)
         check_scorable(config, data, model.task)
@@ -133,6 +135,7 @@ class RunSweep(Sweep[Candidate]):
         self.run, self.config, self.data, self.panel, self.budget = run, config, data, panel, budget
         self.space = replace(space, baselines=space.baselines | compared)
         self.guide, self.others = guide, others
+        self._timetable: Timetable | None = None
         self.fits = _is_fitted(config, space, chosen)
         self._yardstick: Candidate | None = None
         """A known good setting, which the winner must keep up with in every way."""
@@ -146,9 +149,24 @@ class RunSweep(Sweep[Candidate]):
         self.run.keep_weights(self.config.memory)
         store = work.store(distributed.on_rank0(self.run.fingerprint))
         self.evaluator = Evaluator(self.run, self.panel, store, self.guide, self.others)
+        if self.config.within:
+            self._timetable = Timetable(self._began + self.config.within, self._speed(), self.run.chosen)
+            self._configure(self._timetable.shared_out(self.config))
+            self.fits = self.fits and self.config.fit
+
+    def _configure(self, config: SweepConfig) -> None:
+        self.config = self.panel.config = config
+        self.judged = config.final_images
+
+    def _speed(self) -> float:
+        """Samples a second, at the most calls."""
+        usual = self.space.costed(self.run.point(), {})
+        return self.evaluator.speed(self.space.at_cost(usual, self.space.most_calls) or usual)
 
     def cost(self) -> str:
         config = self.config
+        if config.within:
+            return f"The sweep takes about {format_seconds(config.within)}."
         limit = format_seconds(config.time_limit) if config.time_limit else f"{self.budget.total:,} samples"
         calls = f" of up to {format_calls(self.space.most_calls)}" if self.space.most_calls else ""
         return (
@@ -178,9 +196,20 @@ class RunSweep(Sweep[Candidate]):
             shortlist = self._with_cheaper_samplers(shortlist)
         else:
             self._hold_to(self.space, self.space.baselines.values())
+        if self._timetable:
+            self._spend_the_rest(
+                self._timetable, {*shortlist.roles.values(), *filter(None, [self._yardstick])}
+            )
         described = self.panel.describe_figures()
         self.figures = {name: Column.model_validate(about) for name, about in described.items()}
         return shortlist
+
+    def _spend_the_rest(self, timetable: Timetable, finalists: Collection[Candidate]) -> None:
+        most = self.space.most_calls
+        shares = [(one.calls or most) / most if most else 1.0 for one in finalists]
+        # The guards' limits were set by the baselines, and a fit by its teacher and a known good setting.
+        scored = len(self.space.baselines) + 2 * self.fits if self.panel.guards else 0
+        self._configure(timetable.for_finalists(self.config, shares, scored))
 
     def _with_cheaper_samplers(self, found: Shortlist[Candidate]) -> Shortlist[Candidate]:
         """The search's best setting teaches a sampler at each cost, if it holds up on the final samples."""
@@ -248,13 +277,12 @@ class RunSweep(Sweep[Candidate]):
 
     def _sized_budget(self) -> Budget:
         """In whole rounds of the classes or the held-out items, and within the time limit."""
-        config, panel, space = self.config, self.panel, self.space
+        config, panel = self.config, self.panel
         unit = len(panel.scorer.held_out or ()) if panel.by_loss else len(panel.model.task.spec.classes)
         budget = replace(self.budget, unit=unit or 1)
         if (limit := config.time_limit) is None:
             return budget
-        usual = space.costed(self.run.point(), {})
-        speed, began = self.evaluator.speed(space.at_cost(usual, space.most_calls) or usual), monotonic()
+        speed, began = self._speed(), monotonic()
         affordable = max(int(limit * speed), 2 * FEWEST_IMAGES)
         share = _SEARCH_SHARE if self.fits else 1
         return replace(
