@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from posthoc.scoring.compare import compare
     from posthoc.scoring.evaluation import evaluate
     from posthoc.search.checkpoints.sweep import sweep_checkpoints
+    from posthoc.search.finished.sweep import sweep_pipeline
     from posthoc.search.function import sweep
     from posthoc.search.loras.entry import sweep_loras
     from posthoc.search.loras.pick_page import pick
@@ -66,6 +67,7 @@ __all__ = [
     "sweep",
     "sweep_checkpoints",
     "sweep_loras",
+    "sweep_pipeline",
     "train",
 ]
 
@@ -97,6 +99,7 @@ _MODULES = {
     "sweep": "posthoc.search.function",
     "sweep_checkpoints": "posthoc.search.checkpoints.sweep",
     "sweep_loras": "posthoc.search.loras.entry",
+    "sweep_pipeline": "posthoc.search.finished.sweep",
     "train": "posthoc.launch",
 }
 

@@ -49,7 +49,7 @@ def test_the_pipeline_takes_the_steps_that_were_fitted_at_their_cost(kind):
     name = "ddim" if denoiser.noise_levels.kind == "betas" else "euler"
     stock = settings.replace(scheduler=name, steps=5)
     levels = [*map(denoiser.noise_levels.level, drawer.watch(stock).timesteps), 0.0]
-    teacher = denoiser.teach(range(4), prompts, levels)
+    teacher = denoiser.teacher(denoiser.path(range(4), prompts, levels), levels)
     if kind not in ("pixel", "text", "sdxl"):
         theirs = drawer.draw(range(4), prompts, stock).float()
         assert (denoiser.decode(teacher.final, prompts) - theirs).abs().mean() < 0.3

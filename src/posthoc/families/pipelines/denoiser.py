@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,15 +14,17 @@ from posthoc.families.pipelines.drawing import Drawer, FirstStep, Stop
 from posthoc.families.pipelines.scheduler import FittedScheduler, NoiseLevels, aspect_of
 from posthoc.families.pipelines.settings import DrawSettings, Wiring
 from posthoc.families.pipelines.stock import has_decoder
+from posthoc.methods.fitting.fit import Step
+from posthoc.tasks.batches import in_batches
 from posthoc.methods.fitting.teacher import Teacher
 from posthoc.methods.pixels import check_finite, to_pixels
 from posthoc.methods.solvers import SolverConfig, dpm_solver_2m, euler
 
+T = TypeVar("T")
 TEACHER_STEPS = 32
 _FEW_STEPS = 8
 """A model that takes no more than this was distilled to its steps, and more would not make it better."""
 _A_PROMPT = ["a photo of a cat"]
-_MOST_ON_DEVICE = 2**30
 
 
 class _OneStep:
@@ -56,6 +58,7 @@ class PipelineDenoiser:
             raise PosthocError(f"this {kind} cannot take a fitted sampler: {error}.") from None
         seen = drawer.watch(self.settings, _A_PROMPT)
         self.wiring = self._wiring_of(seen)
+        self._check_start()
         if self.wiring.guidance != "fixed" and not self._guide_can_rest():
             self.wiring = self.wiring.replace(guidance="fixed")
 
@@ -87,6 +90,15 @@ class PipelineDenoiser:
             compares=True, guidance="first half" if both * difference > 0 else "second half"
         )
 
+    def _check_start(self) -> None:
+        """A fitted sampler gives the first state, and so must be handed the noise that the loop then uses."""
+        with suppress(PosthocError):
+            noise = self.noise([0])
+            if self.predict(noise, 1.0, True, _A_PROMPT)[0].shape == noise.shape:
+                return
+        kind = type(self.drawer.pipe).__name__
+        raise PosthocError(f"a {kind} cannot take a fitted sampler: its loop does not start from plain noise.")
+
     def _guide_can_rest(self) -> bool:
         """Whether a step without guidance does cost one pass."""
         seen = FirstStep()
@@ -95,58 +107,56 @@ class PipelineDenoiser:
         return seen.passes == 1
 
     def _run(
-        self,
-        seeds: Sequence[int],
-        prompts: Sequence[str] | None,
-        level: float,
-        guided: bool,
-        begin: Callable[[Tensor], _OneStep],
-    ) -> Tensor | None:
-        scheduler = FittedScheduler(
-            self.drawer.pipe, self.wiring.model_dump(), [level], [guided], begin, self._aspect
-        )
-        with scheduler.installed(), suppress(Stop):
+        self, seeds: Sequence[int], prompts: Sequence[str] | None, step: Step, begin: Callable[[Tensor], Any]
+    ) -> Tensor:
+        wiring = self.wiring.model_dump()
+        scheduler = FittedScheduler(self.drawer.pipe, wiring, [step.level], [step.guided], begin, self._aspect)
+        with scheduler.installed():
             return self.drawer.call(seeds, prompts, self.settings.replace(steps=1))
-        return None
 
-    def _batches(
-        self, x: Tensor, prompts: Sequence[str] | None
-    ) -> Iterator[tuple[Tensor, Sequence[str] | None]]:
-        for start in range(0, len(x), self.batch):
-            yield x[start : start + self.batch], prompts and prompts[start : start + self.batch]
+    def _in_batches(self, count: int, work: Callable[[slice], T]) -> list[T]:
+        return list(in_batches(cast(Any, self.drawer), count, self.batch, work))
 
     def noise(self, seeds: Sequence[int]) -> Tensor:
         """What the pipeline starts from for these seeds."""
         drawn = []
 
-        def keep(noise: Tensor) -> _OneStep:
+        def keep(noise: Tensor) -> None:
             drawn.append(noise)
             raise Stop
 
-        for start in range(0, len(seeds), self.batch):
-            self._run(seeds[start : start + self.batch], None, 1.0, True, keep)
+        def draw(part: slice) -> None:
+            with suppress(Stop):
+                self._run(seeds[part], None, Step(1.0, guided=True), keep)
+
+        self._in_batches(len(seeds), draw)
         return torch.cat(drawn)
 
     def predict(
         self, x: Tensor, level: float, guided: bool, prompts: Sequence[str] | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The estimate, with the pipeline's guidance if `guided`; and then also one with another weight."""
-        steps = []
-        for part, texts in self._batches(x, prompts):
-            steps.append(step := _OneStep(part))
-            self._run(range(len(part)), texts, level, guided, lambda _, step=step: step)  # type: ignore[misc]
-        weaker = [step.weaker for step in steps if step.weaker is not None]
-        return torch.cat([step.main for step in steps]), torch.cat(weaker) if weaker else None
+
+        def ask(part: slice) -> _OneStep:
+            path = _OneStep(x[part])
+            with suppress(Stop):
+                self._run(range(len(path.x)), prompts and prompts[part], Step(level, guided), lambda _: path)
+            return path
+
+        answers = self._in_batches(len(x), ask)
+        weaker = [answer.weaker for answer in answers if answer.weaker is not None]
+        return torch.cat([answer.main for answer in answers]), torch.cat(weaker) if weaker else None
 
     def decode(self, x: Tensor, prompts: Sequence[str] | None = None) -> Tensor:
         """uint8 pictures of clean states. A pipeline decodes only after a step, so each costs a call."""
         if not has_decoder(self.drawer.pipe):
             return to_pixels(x).cpu()
-        pictures = []
-        for part, texts in self._batches(x, prompts):
-            step = _OneStep(part, then=part)
-            pictures.append(self._run(range(len(part)), texts, 1.0, False, lambda _, step=step: step))  # type: ignore[misc]
-        return torch.cat([picture for picture in pictures if picture is not None])
+
+        def decoded(part: slice) -> Tensor:
+            path = _OneStep(x[part], then=x[part])
+            return self._run(range(len(path.x)), prompts and prompts[part], Step(1.0), lambda _: path)
+
+        return torch.cat(self._in_batches(len(x), decoded))
 
     def teacher_levels(self, steps: int | None = None) -> list[float]:
         """Those of a sampler whose pictures more steps would hardly change, and then 0."""
@@ -160,17 +170,22 @@ class PipelineDenoiser:
             steps=steps, sigma_min=max(levels.lowest, 0.01), sigma_max=levels.highest
         ).sigmas()
 
-    def teach(self, seeds: Sequence[int], prompts: Sequence[str] | None, levels: Sequence[float]) -> Teacher:
-        """The paths of DPM-Solver++ through `levels`, with the pipeline's guidance at each."""
-        noise, visited = self.noise(seeds), []
-        place = noise.device if noise.nbytes * len(levels) < _MOST_ON_DEVICE else torch.device("cpu")
-        predict = partial(self.predict, guided=self.wiring.passes > 1, prompts=prompts)
+    def path(self, seeds: Sequence[int], prompts: Sequence[str] | None, levels: Sequence[float]) -> Tensor:
+        """(N, levels, ...) on the CPU: the states of DPM-Solver++, with the pipeline's guidance throughout."""
+        states = []
 
         def denoise(x: Tensor, level: float) -> Tensor:
-            visited.append((level, x.to(place)))
-            return predict(x, level)[0]
+            states.append(x.cpu())
+            return self.predict(x, level, self.wiring.passes > 1, prompts)[0]
 
         solver = euler if len(levels) - 1 <= _FEW_STEPS else dpm_solver_2m
-        final = solver(denoise, noise / self.noise_levels.scale(levels[0]), levels)
+        final = solver(denoise, self.noise(seeds) / self.noise_levels.scale(levels[0]), levels)
         check_finite(final)
-        return Teacher.of(noise, visited, final.to(place), None if has_decoder(self.drawer.pipe) else 1.0)
+        return torch.stack([*states, final.cpu()], 1)
+
+    def teacher(self, paths: Tensor, levels: Sequence[float]) -> Teacher:
+        """From what `path` gave."""
+        *states, final = paths.unbind(1)
+        noise = (states[0] * self.noise_levels.scale(levels[0])).to(self.drawer.device)
+        clip = None if has_decoder(self.drawer.pipe) else 1.0
+        return Teacher.of(noise, zip(levels, states, strict=False), final, clip)

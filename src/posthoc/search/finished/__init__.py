@@ -1,0 +1,1 @@
+"""The sweep of a finished pipeline: the same pictures in fewer calls."""

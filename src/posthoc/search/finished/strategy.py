@@ -1,0 +1,123 @@
+"""The three searches of a pipeline's sweep: a fitted sampler, the best stock one, and levels for a stock one."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from posthoc.errors import PosthocError
+from posthoc.families.pipelines.settings import DrawSettings
+from posthoc.families.pipelines.stock import WITH_LEVELS, stock_schedulers
+from posthoc.methods.fitting.fit import Plan, Step, fit
+from posthoc.methods.fitting.levels import descend, first_guess, search_fit
+from posthoc.methods.fitting.stored import MOST_STEPS, Fitted
+from posthoc.scoring.outcome import Outcome
+from posthoc.search.finished.budget import REFITTED, Sizes
+from posthoc.search.finished.studio import Sampler, Studio
+from posthoc.storage.hashing import digest
+
+
+def stock_names(pipe: Any) -> list[str]:
+    """DDPM draws new noise at each step, and so other pictures. It is tried only as a pipeline's own."""
+    return [name for name in stock_schedulers(pipe) if name != "ddpm"]
+
+
+def _sampler(settings: DrawSettings, label: str, calls: int) -> Sampler:
+    return Sampler(digest(settings.model_dump_json()), settings, label, calls)
+
+
+@dataclass
+class Strategy:
+    studio: Studio
+    sizes: Sizes
+    calls: int
+    settings: DrawSettings
+    """Without a sampler."""
+    screen: dict[Sampler, Outcome] = field(default_factory=dict)
+    """All that was drawn on the screening noises."""
+
+    @property
+    def _passes(self) -> int:
+        return self.studio.denoiser.wiring.passes
+
+    def screened(self, sampler: Sampler) -> float:
+        studio, sizes = self.studio, self.sizes
+        rows = studio.rows(sampler, studio.searching, sizes.screened, sizes.fitted)
+        self.screen[sampler] = studio.likeness.by_teacher(rows, studio.teachers_pictures(studio.searching, sizes.fitted)[1])
+        return self.screen[sampler].value
+
+    def _judge(self, final: Tensor) -> float:
+        studio = self.studio
+        teachers, features = studio.teachers_pictures(studio.searching, self.sizes.fitted)
+        rows = studio.likeness.rows(studio.decode(final, studio.searching), teachers[: len(final)])
+        return studio.likeness.for_fitting(rows, features)
+
+    def _search_fit(self) -> Fitted:
+        """Levels are searched on some of the noises, and the best few are then fitted on all."""
+        studio, sizes = self.studio, self.sizes
+        teacher = studio.teacher(sizes.fitted)
+        guided: Any = self._passes > 1
+        if guided and studio.denoiser.wiring.guidance == "fixed":
+            guided = [(True,) * min(self.calls // self._passes, MOST_STEPS)]
+        searched = teacher.first(sizes.searched)
+        trials = search_fit(studio.predict, searched, self.calls, guided, sizes.trials, self._judge)
+        fits = (fit(studio.predict, teacher, trial.plan) for trial in trials[:REFITTED])
+        return min(fits, key=lambda made: self._judge(made.final)).fitted
+
+    def fitted(self) -> Sampler:
+        def as_row(_: range) -> Tensor:
+            return torch.frombuffer(bytearray(self._search_fit().model_dump_json().encode()), dtype=torch.uint8)[None]
+
+        row = self.studio.store.rows(["fitted", self.calls, vars(self.sizes)], 1, as_row)[0]
+        fitted = Fitted.model_validate_json(row.numpy().tobytes())
+        settings = self.settings.replace(fitted=fitted, wiring=self.studio.denoiser.wiring)
+        sampler = _sampler(settings, str(fitted), self.studio.drawer.calls(settings))
+        self.screened(sampler)
+        return sampler
+
+    def stock(self, name: str, calls: int) -> Sampler | None:
+        """That scheduler with the most steps within `calls`. None if the pipeline cannot use it so."""
+        drawer = self.studio.drawer
+        with suppress(PosthocError):
+            for steps in range(calls // self._passes, 0, -1):
+                settings = self.settings.replace(scheduler=name, steps=steps)
+                with self.studio.model.sampling():
+                    cost = drawer.calls(settings)
+                if cost <= calls:  # Some schedulers visit a step twice.
+                    own = f" ({drawer.stock(settings).kind})" if name == "own" else ""
+                    sampler = _sampler(settings, f"{name}{own}, {steps} step{'s' * (steps > 1)}", cost)
+                    self.screened(sampler)
+                    return sampler
+        return None
+
+    def best_stock(self, calls: int) -> Sampler | None:
+        found = filter(None, (self.stock(name, calls) for name in stock_names(self.studio.drawer.pipe)))
+        return min(found, key=self.screened, default=None)
+
+    def with_levels(self) -> Sampler | None:
+        """The best that needs no code of ours: a stock scheduler with a searched list of levels."""
+        studio, steps = self.studio, min(self.calls // self._passes, MOST_STEPS)
+        kind = studio.denoiser.noise_levels.kind
+        if kind not in WITH_LEVELS or not steps:
+            return None
+        name, tried = WITH_LEVELS[kind][0], set[Sampler]()
+
+        def sampler_of(plan: Plan) -> Sampler:
+            levels = [step.level for step in plan]
+            settings = self.settings.replace(scheduler=name, steps=steps, levels=levels)
+            listed = ", ".join(f"{level:.3g}" for level in levels)
+            return _sampler(settings, f"{name} at {listed}", steps * self._passes)
+
+        def score(plan: Plan) -> float:
+            tried.add(sampler_of(plan))
+            return self.screened(sampler_of(plan))
+
+        # A stock scheduler takes pure noise for its first state, which is true only at a high level.
+        guess = first_guess(studio.teacher(self.sizes.fitted), [False] * steps)
+        highest = studio.teacher_levels[0]
+        with suppress(PosthocError):
+            start = min(guess, (Step(highest), *guess[1:]), key=score)
+            return sampler_of(descend(score, start, highest, lambda: len(tried) < self.sizes.stock_trials))
+        return None

@@ -1,0 +1,335 @@
+"""`posthoc sweep PIPELINE`, as a kind of sweep for the driver."""
+
+import gc
+import math
+import os
+from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from markupsafe import Markup
+
+from posthoc import distributed, invocation, progress
+from posthoc.config.scoring import find_features
+from posthoc.config.targets import Importer
+from posthoc.data.prompts import read_prompts
+from posthoc.errors import PosthocError
+from posthoc.families.pipelines.denoiser import PipelineDenoiser
+from posthoc.families.pipelines.exporting import call_lines, scheduler_lines
+from posthoc.families.pipelines.settings import DrawSettings
+from posthoc.families.pipelines.stock import WITH_LEVELS
+from posthoc.families.pipelines.task import PipelineTask
+from posthoc.methods.pixels import NotFinite
+from posthoc.metrics.features.default import judge_for
+from posthoc.metrics.features.table import FeatureChoice, spec_of
+from posthoc.metrics.reference import is_statistics, reference_of, stored_reference
+from posthoc.models.open import load
+from posthoc.report.record import CHOICE, Kind, Record, Role
+from posthoc.report.sections import Gallery, Sections
+from posthoc.scoring.evaluation import open_images
+from posthoc.scoring.outcome import Outcome
+from posthoc.search.driver import drive
+from posthoc.search.finished.budget import USUAL_MINUTES, Costs, affordable, seconds_of
+from posthoc.search.finished.likeness import Likeness
+from posthoc.search.finished.prompts import BUILT_IN, Prompts
+from posthoc.search.finished.strategy import Strategy, stock_names
+from posthoc.search.finished.studio import Sampler, Studio
+from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
+from posthoc.tasks.model import Model
+from posthoc.units import format_calls, format_seconds, parse_count
+
+Name = str | os.PathLike[str]
+USUAL_STEPS = 8
+_REAL_IMAGES = 3000
+_SHOWN, _TIMED = 8, 16
+_NO_SAMPLER = {"fitted": None, "wiring": None, "levels": None, "scheduler": None, "steps": None}
+_LEVELS = Role(Kind.BASELINE, "stock scheduler, searched levels")
+_TERMS = {
+    "teacher": "The pipeline itself at many calls. Its pictures are what a cheaper sampler should give.",
+    "fitted": "A sampler whose weights were fitted to this model. The numbers are its steps' noise levels.",
+    "own": "The scheduler that the pipeline comes with.",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `sweep_pipeline`."""
+
+    pipeline: str
+    calls: int | None
+    prompts: Name | Sequence[str] | None
+    ref: str | None
+    minutes: float | None
+    budget: int | None
+    features: Any
+    feature_size: int | None
+    device: str
+    settings: dict[str, Any]
+
+
+class PipelineSweep(Sweep[Sampler]):
+    rounding = 1e-2
+    """In 16 bits a picture depends slightly on its batch, which a resumed sweep may change."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.name = request, Path(request.pipeline).name
+        named = [request.pipeline, request.ref, request.prompts]
+        self.inputs = [Path(name) for name in named if isinstance(name, str | os.PathLike) and Path(name).exists()]
+
+    def _prompts(self, takes_prompts: bool, given: Sequence[str] | None) -> Prompts:
+        if given and not takes_prompts:
+            raise PosthocError(f"{self.request.pipeline} takes no text. Leave out --prompts.")
+        return Prompts.split(given or BUILT_IN) if takes_prompts else Prompts()
+
+    def _open(self) -> tuple[Model, int | None]:
+        """The model without a sampler, and the teacher's steps if the user gave them."""
+        request, given = self.request, self.request.prompts
+        texts = read_prompts(given) if isinstance(given, str | os.PathLike) else given
+        if fixed := request.settings.keys() & _NO_SAMPLER.keys() - {"steps"}:
+            raise PosthocError(f"the sweep chooses the sampler, so {min(fixed)} cannot be set.")
+        model = load(request.pipeline, device=request.device)
+        if not isinstance(model.task, PipelineTask):
+            raise PosthocError(f"{request.pipeline} is not a diffusers pipeline.")
+        model = model.with_settings(**_NO_SAMPLER | request.settings)
+        settings = cast(DrawSettings, model.settings)
+        self.prompts = self._prompts(model.task.takes_prompts, texts or request.settings.get("prompts") and settings.prompts)
+        return model.with_settings(steps=None, prompts=self.prompts.confirming), settings.steps
+
+    def _likeness(self, model: Model, picture: Any) -> Likeness:
+        request, spec = self.request, spec_of(picture.shape[1:])
+        features = find_features(request.features, Importer([Path.cwd()]))
+        choice = FeatureChoice(features, request.feature_size, None, model.task.device)
+        if request.ref and is_statistics(request.ref):
+            likeness = Likeness(*stored_reference(request.ref, choice, picture))
+            if likeness.real and likeness.real.features is None:
+                raise PosthocError(f"{request.ref} holds only moments. Give the pictures themselves as --ref.")
+            return likeness
+        extractor = judge_for(spec, choice)
+        if not request.ref:
+            return Likeness(extractor)
+        real = open_images(request.ref, (spec.height, spec.width), spec.frames)
+        return Likeness(extractor, reference_of(real, extractor, _REAL_IMAGES))
+
+    def prepare(self, work: Workplace) -> None:
+        model, teacher_steps = self._open()
+        task, self.settings = cast(PipelineTask, model.task), cast(DrawSettings, model.settings)
+        task.fit_to(self.settings)
+        with model.sampling():
+            denoiser = PipelineDenoiser(task.drawer, self.settings, model.usual_batch)
+            levels = denoiser.teacher_levels(teacher_steps)
+            picture = denoiser.decode(denoiser.noise([0]))
+        self.calls = self._calls(denoiser, len(levels) - 1)
+        likeness = self._likeness(model, picture)
+        self.metric, self.figures = likeness.columns()
+        identity = [task.opened.identity, self.settings.model_dump(), vars(self.prompts), levels]
+        identity += [model.precision, task.device.type, likeness.extractor.record, model.blueprint["model"]]
+        store = work.store(identity, is_known=isinstance(self.request.features, str) and ":" not in self.request.features)
+        self.studio = Studio(model, denoiser, levels, likeness, self.prompts, store)
+        self._plan()
+
+    def _calls(self, denoiser: PipelineDenoiser, teacher_steps: int) -> int:
+        wiring = denoiser.wiring
+        calls = self.request.calls or min(USUAL_STEPS, max(1, teacher_steps // 2)) * wiring.passes
+        if wiring.guidance == "fixed" and calls < wiring.passes:
+            raise PosthocError(f"--calls is {calls}, but one step of this pipeline costs {wiring.passes}.")
+        if calls >= teacher_steps * wiring.passes:
+            raise PosthocError(
+                f"--calls is {calls}, and the teacher that the sampler is fitted to takes "
+                f"{teacher_steps * wiring.passes}. Ask for fewer calls, or for a longer teacher: sample.steps=N."
+            )
+        return calls
+
+    def _seconds(self, _: range) -> Any:
+        """Of one network call, and of decoding and judging one picture."""
+        studio, device = self.studio, self.studio.model.task.device
+        count = min(studio.denoiser.batch, _TIMED) if device.type == "cpu" else studio.denoiser.batch
+        x = studio.denoiser.noise(range(count))
+
+        def call() -> object:
+            return studio.predict(x, 1.0, True)[0].cpu()
+
+        def look() -> object:
+            return studio.likeness.features(studio.decode(x, studio.searching))
+
+        call(), look()  # The first time chooses kernels and encodes the prompts.
+        seconds = [seconds_of(call, device) / studio.denoiser.wiring.passes, seconds_of(look, device)]
+        return x.new_tensor([seconds]).cpu().clamp(min=1e-6) / count
+
+    def _plan(self) -> None:
+        request, studio = self.request, self.studio
+        # The timing is stored, so that a sweep that resumes has the same sizes.
+        self.seconds_a_call, looking = studio.store.rows(["seconds"], 1, self._seconds)[0].tolist()
+        stock = len(stock_names(studio.drawer.pipe))
+        if request.budget:
+            self.costs, self.allowed = Costs(self.calls, studio.teacher_calls, 0, stock), request.budget * self.calls
+        else:
+            self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
+            self.allowed = round(60 * (request.minutes or USUAL_MINUTES) / self.seconds_a_call)
+        self.sizes = affordable(self.allowed, self.costs)
+        self.judged = self.sizes.judged
+
+    def cost(self) -> str:
+        seconds = format_seconds(self.sizes.cost(self.costs) * self.seconds_a_call)
+        return (
+            f"Fitting a sampler of {format_calls(self.calls)} to a teacher of {self.studio.teacher_calls} on "
+            f"{self.sizes.fitted} noises, and judging it on {self.judged} others: about {seconds}."
+        )
+
+    def search(self) -> Shortlist[Sampler]:
+        studio, calls = self.studio, self.calls
+        strategy = Strategy(studio, self.sizes, calls, self.settings)
+        with progress.bar("network calls") as studio.bar:
+            roles = {
+                CHOICE: strategy.fitted(),
+                _LEVELS: strategy.with_levels(),
+                Role(Kind.BASELINE, "best stock scheduler"): strategy.best_stock(calls),
+                Role(Kind.SHIPPED, "own scheduler"): strategy.stock("own", calls),
+                Role(Kind.OTHER, "best stock scheduler, twice the calls"): strategy.best_stock(2 * calls),
+                Role(Kind.OTHER, "own scheduler, twice the calls"): strategy.stock("own", 2 * calls),
+            }
+        return Shortlist(
+            {role: sampler for role, sampler in roles.items() if sampler},
+            {self.sizes.screened: strategy.screen},
+            spent=round(self.sizes.cost(self.costs) / calls),
+            budget=self.allowed // calls,
+            keeps_choice=True,
+        )
+
+    def _outcome(self, rows: Any) -> Outcome:
+        features = self.studio.teachers_pictures(self.studio.confirming, self.sizes.judged)[1]
+        return self.studio.likeness.outcome(rows, features)
+
+    def judge(self, candidates: Sequence[Sampler]) -> Iterable[Outcome]:
+        count = self.sizes.judged
+        return (self._outcome(self.studio.rows(one, self.studio.confirming, count, count)) for one in candidates)
+
+    def write(self, winner: Sampler, path: Path) -> None:
+        studio, count = self.studio, self.sizes.judged
+        (outcome,) = self.judge([winner])
+        origin = {"metric": self.metric.title, "score": outcome.value, "scored_on": count}
+        blueprint = studio.model.blueprint | {"data": studio.model.task.spec.model_dump(mode="json")}
+        replace(studio.with_sampler(winner), origin=origin, blueprint=blueprint).save(path)
+
+    def rescore(self, winner: Sampler, path: Path) -> Outcome:
+        studio, count = self.studio, self.sizes.judged
+        device = studio.drawer.device
+        studio.drawer.to("cpu")  # The device may not hold the pipeline twice.
+        try:
+            pictures = studio.draw(load(path, device=str(device)), studio.confirming, range(count))
+        finally:
+            gc.collect()
+            studio.drawer.to(device)
+        return self._outcome(studio.likeness.rows(pictures, studio.teachers_pictures(studio.confirming, count)[0]))
+
+    def _without_our_code(self, verdict: Verdict[Sampler]) -> dict[str, Any] | None:
+        """The best finalist that diffusers and ComfyUI run as they are."""
+        stock = verdict.of_kind(Kind.BASELINE, Kind.SHIPPED).values()
+        best = min(stock, key=lambda one: verdict.outcomes[one].value, default=None)
+        if best is None:
+            return None
+        drawer, levels = self.studio.drawer, self.studio.denoiser.noise_levels
+        chosen = drawer.stock(best.settings)
+        python = "\n".join([*scheduler_lines(chosen), *call_lines(drawer, best.settings)])
+        about = {"label": best.label, "scheduler": chosen.kind, "config": chosen.changes, "python": python}
+        if not chosen.timetable:
+            return about | {"steps": best.settings.steps}
+        sigmas = chosen.timetable.get("sigmas") or [round(levels.level(t), 4) for t in chosen.timetable["timesteps"]]
+        return about | chosen.timetable | {"comfyui": {"sampler": WITH_LEVELS[levels.kind][1], "sigmas": [*sigmas, 0]}}
+
+    def describe(self, verdict: Verdict[Sampler], record: Record) -> None:
+        studio, prompts = self.studio, self.prompts
+        record.terms |= _TERMS
+        record.facts["Model"] = f"{self.request.pipeline}, a {type(studio.drawer.pipe).__name__}"
+        record.facts["Data"] = self.request.ref or "none: the teacher's pictures are the reference"
+        record.facts["Teacher"] = format_calls(studio.teacher_calls)
+        record.details["teacher"] = {"calls": studio.teacher_calls, "levels": list(studio.teacher_levels)}
+        record.details["prompts"] = {name: list(texts) for name, texts in vars(prompts).items()}
+        record.details["without_our_code"] = plain = self._without_our_code(verdict)
+        record.notes += self._on_twice_the_calls(verdict)
+        if studio.likeness.real:
+            features = studio.teachers_pictures(studio.confirming, self.sizes.judged)[1]
+            record.details["teacher"]["score"] = score = studio.likeness.against_real(features).value
+            record.notes.append(f"The teacher itself scores {score:.4g} on the same seeds.")
+        if plain:
+            record.notes.append(f"The best with no code of ours is {plain['label']}{_recipe(plain)}.")
+        if prompts.fitting and not prompts.are_apart:
+            record.notes.append("There is one prompt, so the winner is confirmed only on new seeds of that.")
+        if weakness := studio.likeness.extractor.weakness:
+            record.notes.append(weakness)
+
+    def _on_twice_the_calls(self, verdict: Verdict[Sampler]) -> list[str]:
+        dearer = verdict.of_kind(Kind.OTHER).values()
+        rival = min(dearer, key=lambda one: verdict.outcomes[one].value, default=None)
+        if rival is None:
+            return []
+        ours, theirs = (verdict.outcomes[one].score for one in (verdict.winner, rival))
+        standing = "ahead of" if ours.beats(theirs) else "behind" if theirs.beats(ours) else "level with"
+        return [
+            f"At {format_calls(verdict.winner.calls)} the winner is {standing} the best stock scheduler at "
+            f"{rival.calls} ({rival})."
+        ]
+
+    def sections(self, verdict: Verdict[Sampler], record: Record) -> Sections:
+        studio, shown = self.studio, range(min(_SHOWN, self.sizes.judged))
+        teachers = studio.teachers_pictures(studio.confirming, self.sizes.judged)[0]
+        rows = {f"teacher, {format_calls(studio.teacher_calls)}": teachers[: len(shown)]}
+        for sampler in dict.fromkeys([verdict.winner, *verdict.roles.values()]):
+            with suppress(NotFinite):
+                pictures = studio.draw(studio.with_sampler(sampler), studio.confirming, shown)
+                rows[f"{sampler}; {format_calls(sampler.calls)}"] = pictures
+        gallery = Gallery({"The same seeds by each sampler": rows}, studio.confirming.prompts(shown) or [], studio.model.fps)
+        html = {}
+        if plain := record.details["without_our_code"]:
+            page = Markup("<p>{}{}.</p><pre>{}</pre>")
+            html["With no code of ours"] = page.format(plain["label"], _recipe(plain), plain["python"])
+        return Sections(gallery, html=html)
+
+
+def _recipe(plain: dict[str, Any]) -> str:
+    if "comfyui" not in plain:
+        return f": diffusers' {plain['scheduler']}"
+    argument = "timesteps" if "timesteps" in plain else "sigmas"
+    comfyui = plain["comfyui"]
+    return (
+        f": diffusers' {plain['scheduler']} with {argument}={plain[argument]}, or in ComfyUI the sampler "
+        f"{comfyui['sampler']} with the sigmas {', '.join(map(str, comfyui['sigmas']))}"
+    )
+
+
+@invocation.noted
+def sweep_pipeline(
+    pipeline: Name,
+    out: Name,
+    *,
+    calls: int | None = None,
+    prompts: Name | Sequence[str] | None = None,
+    ref: Name | None = None,
+    minutes: float | None = None,
+    budget: int | str | None = None,
+    features: Any = "auto",
+    feature_size: int | None = None,
+    device: str = "auto",
+    show: bool = True,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Fit a sampler of `calls` network calls to a diffusers pipeline, and compare it with the stock ones.
+
+    `pipeline` is a folder, a name on the Hub or a single file. `prompts` is a file or a list, and `ref` real
+    pictures to score against. The sweep sizes itself to `minutes`, or to a `budget` of pictures. `settings`
+    are those of sampling, such as `guidance` and `height`; `steps` is the teacher's.
+    Writes best/, sweep.json and report.html into `out`, and returns the content of sweep.json.
+    """
+    if distributed.world_size() > 1:
+        raise PosthocError("a pipeline is swept by one process. Start it without torchrun.")
+    if minutes is not None and budget is not None:
+        raise PosthocError("give --minutes or --budget, not both.")
+    pictures = None if budget is None else parse_count(budget)
+    for flag, value in (("calls", calls), ("minutes", minutes), ("budget", pictures)):
+        if value is not None and not 0 < value < math.inf:
+            raise PosthocError(f"--{flag} is {value}, but it should be a number above 0.")
+    real = None if ref is None else os.fspath(ref)
+    request = Request(os.fspath(pipeline), calls, prompts, real, minutes, pictures, features, feature_size, device, settings)
+    with progress.shown(show):
+        return drive(PipelineSweep(request), Path(out)).dump()
