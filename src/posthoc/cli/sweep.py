@@ -14,12 +14,12 @@ from posthoc.errors import PosthocError
 
 
 @click.command("sweep")
-@click.argument("run", metavar="RUN|CHECKPOINTS")
+@click.argument("run", metavar="RUN|PIPELINE|CHECKPOINTS")
 @click.argument("more", nargs=-1, metavar="[KEY=VALUE|CHECKPOINTS]...")
 @click.option(
     "--calls",
     type=click.IntRange(1, 10_000),
-    help="The most network calls that a sample may cost. Default: 16.",
+    help="The most network calls that a sample may cost. Default: 16, or 8 steps of a pipeline.",
 )
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the results. Default: RUN.")
 @click.option("--budget", metavar="IMAGES", help="Images to generate, such as 50k. Default: 8k; LoRAs: 240.")
@@ -90,6 +90,9 @@ def command(
 
     For a run, overrides change its config for this sweep, and what they set stays fixed:
     `sample.solver=euler sweep.guidance=1,1.5,2`.
+
+    A diffusers pipeline needs --out, and gets a sampler fitted to --calls. Its overrides are
+    those of sampling: `guidance=4 height=768`.
 
     LoRAs need --out, --data with their training pictures, and --base or --draw. They are judged by what they
     draw; --metric loss takes --data for held-out pictures, and ranks by those.
@@ -198,6 +201,32 @@ def _sweep_loras(asked: _Asked) -> dict[str, Any]:
     return sweep_loras(asked.path, asked.out, device=asked.device, **flags)
 
 
+def _is_pipeline(asked: _Asked) -> bool:
+    """A trainer's folder may be a pipeline too, and is then told by its flags."""
+    if not asked.flags.keys() <= _FOR_RUNS | {"steps", "guidance", "changes"}:
+        return False
+    path = Path(asked.path).expanduser()
+    if path.is_dir() and not (path / "model_index.json").is_file():
+        return False
+    from posthoc.families.pipelines.opening import opens_as_pipeline
+
+    return opens_as_pipeline(asked.path)
+
+
+def _sweep_pipeline(asked: _Asked) -> dict[str, Any]:
+    if asked.out is None:
+        raise PosthocError(f"{asked.path} is a pipeline. Give --out DIR for its sweep's results.")
+    from posthoc.config.files import parse_override
+    from posthoc.search.finished.sweep import sweep_pipeline
+
+    flags = dict(asked.flags)
+    overrides = map(parse_override, [*asked.more, *flags.pop("changes", ())])
+    settings = {key.removeprefix("sample."): value for key, value in overrides}
+    if named := settings.keys() & {*_FOR_RUNS, "out", "device"}:
+        raise PosthocError(f"{min(named)} is no setting of the sampler. Give it as --{min(named)}.")
+    return sweep_pipeline(asked.path, asked.out, device=asked.device, **settings | flags)
+
+
 def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
     if asked.out is None:
         raise PosthocError(
@@ -224,7 +253,9 @@ _FOR_LORAS = (
     _ONLY_FOR_LORAS | _READING | _FOR_RUNS - {"calls", "ref"} | {"data", "base", "caption", "timeout"}
 )
 _FOR_CHECKPOINTS = {str(option.name) for option in command.params} - _FOR_RUNS - _ONLY_FOR_LORAS | {"metric"}
+_FOR_PIPELINES = _FOR_RUNS - {"metric"} | {"steps", "guidance", "changes"}
 _KINDS = (
+    _Kind("a pipeline", "diffusers pipelines", _is_pipeline, _FOR_PIPELINES, _sweep_pipeline),
     _Kind("a run", "posthoc's and EDM2's runs", _is_run, _FOR_RUNS, _sweep_run),
     _Kind("judged by its pictures", "LoRAs", _is_judged_by_pictures, _FOR_LORAS, _sweep_loras),
     _Kind("not a run", "other trainers' checkpoints", lambda _: True, _FOR_CHECKPOINTS, _sweep_checkpoints),

@@ -1,7 +1,7 @@
 """Any pipeline as a function from a noisy state to its estimate of clean data, by its own code."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
@@ -15,10 +15,10 @@ from posthoc.families.pipelines.scheduler import FittedScheduler, NoiseLevels, a
 from posthoc.families.pipelines.settings import DrawSettings, Wiring
 from posthoc.families.pipelines.stock import has_decoder
 from posthoc.methods.fitting.fit import Step
-from posthoc.tasks.batches import in_batches
 from posthoc.methods.fitting.teacher import Teacher
 from posthoc.methods.pixels import check_finite, to_pixels
 from posthoc.methods.solvers import SolverConfig, dpm_solver_2m, euler
+from posthoc.tasks.batches import in_batches
 
 T = TypeVar("T")
 TEACHER_STEPS = 32
@@ -97,7 +97,9 @@ class PipelineDenoiser:
             if self.predict(noise, 1.0, True, _A_PROMPT)[0].shape == noise.shape:
                 return
         kind = type(self.drawer.pipe).__name__
-        raise PosthocError(f"a {kind} cannot take a fitted sampler: its loop does not start from plain noise.")
+        raise PosthocError(
+            f"a {kind} cannot take a fitted sampler: its loop does not start from plain noise."
+        )
 
     def _guide_can_rest(self) -> bool:
         """Whether a step without guidance does cost one pass."""
@@ -110,7 +112,9 @@ class PipelineDenoiser:
         self, seeds: Sequence[int], prompts: Sequence[str] | None, step: Step, begin: Callable[[Tensor], Any]
     ) -> Tensor:
         wiring = self.wiring.model_dump()
-        scheduler = FittedScheduler(self.drawer.pipe, wiring, [step.level], [step.guided], begin, self._aspect)
+        scheduler = FittedScheduler(
+            self.drawer.pipe, wiring, [step.level], [step.guided], begin, self._aspect
+        )
         with scheduler.installed():
             return self.drawer.call(seeds, prompts, self.settings.replace(steps=1))
 
@@ -171,7 +175,7 @@ class PipelineDenoiser:
         ).sigmas()
 
     def path(self, seeds: Sequence[int], prompts: Sequence[str] | None, levels: Sequence[float]) -> Tensor:
-        """(N, levels, ...) on the CPU: the states of DPM-Solver++, with the pipeline's guidance throughout."""
+        """(N, levels, ...) on the CPU: the states of DPM-Solver++, with the pipeline's own guidance."""
         states = []
 
         def denoise(x: Tensor, level: float) -> Tensor:

@@ -191,7 +191,7 @@ class Drawer:
         else:
             arguments["batch_size"] = len(seeds)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        with _explained(self.pipe), self._encoding_once(), self._sized(settings), quiet(library("diffusers")):
+        with _explained(self.pipe), self._encoding_once(), self._sized(settings), _quietly():
             drawn = self.pipe(**arguments, generator=generators, output_type="np", return_dict=False)[0]
         pixels = torch.as_tensor(drawn).movedim(-1, 1)
         check_finite(pixels)
@@ -296,6 +296,12 @@ def check_terminal_noise(scheduler: Any) -> None:
 
 def _bytes_of(value: Any) -> int:
     return sum(map(_bytes_of, value)) if isinstance(value, list | tuple) else getattr(value, "nbytes", 0)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with quiet(library("diffusers")), quiet(library("transformers")):
+        yield
 
 
 @contextmanager

@@ -11,7 +11,7 @@ _FEWEST_NOISES, _ENOUGH_NOISES, _MOST_NOISES = 2, 16, 96
 _TRIALS = (36, 24, 16, 10, 6)
 _FEWEST_JUDGED = 8
 _FINALISTS = 9
-"""What they cost together, in multiples of the calls asked for: four at that cost, two at twice, one again."""
+"""Their cost, in multiples of the calls asked for: four at that cost, two at twice, one again."""
 REFITTED = 3
 
 
@@ -62,7 +62,9 @@ class Sizes:
 def affordable(calls: float, costs: Costs) -> Sizes:
     """The largest sizes within so many calls, or else the smallest. Trials are given up along with noises."""
     ladder = [Sizes(noises, _TRIALS[0]) for noises in range(_MOST_NOISES, _ENOUGH_NOISES - 1, -4)]
-    ladder += [Sizes(noises, trials) for noises, trials in zip((12, 8, 4, 3, _FEWEST_NOISES), _TRIALS, strict=True)]
+    ladder += [
+        Sizes(noises, trials) for noises, trials in zip((12, 8, 4, 3, _FEWEST_NOISES), _TRIALS, strict=True)
+    ]
     return next((sizes for sizes in ladder if sizes.cost(costs) <= calls), ladder[-1])
 
 

@@ -37,7 +37,9 @@ class Likeness:
 
     def rows(self, pictures: Tensor, teachers: Tensor) -> Tensor:
         """For each picture, its mean square distance from the teacher's, and then its features."""
-        apart = [(ours.float() - theirs).square().mean() for ours, theirs in zip(pictures, teachers, strict=True)]
+        apart = [
+            (ours.float() - theirs).square().mean() for ours, theirs in zip(pictures, teachers, strict=True)
+        ]
         return torch.cat([torch.stack(apart)[:, None] / 127.5**2, self.features(pictures)], 1)
 
     def distances(self, rows: Tensor, teachers: Tensor) -> dict[str, Estimate]:
@@ -51,7 +53,7 @@ class Likeness:
         return Outcome(distances.pop("unlikeness"), figures=distances)
 
     def for_fitting(self, rows: Tensor, teachers: Tensor) -> float:
-        """What the search for levels steers by. Features see blur and grain, and pixels see what has moved."""
+        """What levels are chosen by. Features see blur and grain, and pixels see what has moved."""
         return math.prod(distance.value for distance in self.distances(rows, teachers).values())
 
     def outcome(self, rows: Tensor, teachers: Tensor) -> Outcome:

@@ -1,4 +1,4 @@
-"""The three searches of a pipeline's sweep: a fitted sampler, the best stock one, and levels for a stock one."""
+"""A pipeline's three searches: a fitted sampler, the best stock one, and levels for a stock one."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -45,7 +45,9 @@ class Strategy:
     def screened(self, sampler: Sampler) -> float:
         studio, sizes = self.studio, self.sizes
         rows = studio.rows(sampler, studio.searching, sizes.screened, sizes.fitted)
-        self.screen[sampler] = studio.likeness.by_teacher(rows, studio.teachers_pictures(studio.searching, sizes.fitted)[1])
+        self.screen[sampler] = studio.likeness.by_teacher(
+            rows, studio.teachers_pictures(studio.searching, sizes.fitted)[1]
+        )
         return self.screen[sampler].value
 
     def _judge(self, final: Tensor) -> float:
@@ -68,7 +70,9 @@ class Strategy:
 
     def fitted(self) -> Sampler:
         def as_row(_: range) -> Tensor:
-            return torch.frombuffer(bytearray(self._search_fit().model_dump_json().encode()), dtype=torch.uint8)[None]
+            return torch.frombuffer(
+                bytearray(self._search_fit().model_dump_json().encode()), dtype=torch.uint8
+            )[None]
 
         row = self.studio.store.rows(["fitted", self.calls, vars(self.sizes)], 1, as_row)[0]
         fitted = Fitted.model_validate_json(row.numpy().tobytes())

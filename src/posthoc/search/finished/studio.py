@@ -89,7 +89,9 @@ class Studio:
 
     def decode(self, final: Tensor, draws: Draws, first: int = 0) -> Tensor:
         with self.model.sampling():
-            return self.denoiser.decode(final.to(self.drawer.device), draws.prompts(range(first, first + len(final))))
+            return self.denoiser.decode(
+                final.to(self.drawer.device), draws.prompts(range(first, first + len(final)))
+            )
 
     def teachers_pictures(self, draws: Draws, count: int) -> tuple[Tensor, Tensor]:
         """They and their features."""

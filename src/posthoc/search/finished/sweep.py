@@ -3,8 +3,8 @@
 import gc
 import math
 import os
-from contextlib import suppress
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -76,7 +76,9 @@ class PipelineSweep(Sweep[Sampler]):
     def __init__(self, request: Request) -> None:
         self.request, self.name = request, Path(request.pipeline).name
         named = [request.pipeline, request.ref, request.prompts]
-        self.inputs = [Path(name) for name in named if isinstance(name, str | os.PathLike) and Path(name).exists()]
+        self.inputs = [
+            Path(name) for name in named if isinstance(name, str | os.PathLike) and Path(name).exists()
+        ]
 
     def _prompts(self, takes_prompts: bool, given: Sequence[str] | None) -> Prompts:
         if given and not takes_prompts:
@@ -94,7 +96,9 @@ class PipelineSweep(Sweep[Sampler]):
             raise PosthocError(f"{request.pipeline} is not a diffusers pipeline.")
         model = model.with_settings(**_NO_SAMPLER | request.settings)
         settings = cast(DrawSettings, model.settings)
-        self.prompts = self._prompts(model.task.takes_prompts, texts or request.settings.get("prompts") and settings.prompts)
+        self.prompts = self._prompts(
+            model.task.takes_prompts, texts or (request.settings.get("prompts") and settings.prompts)
+        )
         return model.with_settings(steps=None, prompts=self.prompts.confirming), settings.steps
 
     def _likeness(self, model: Model, picture: Any) -> Likeness:
@@ -104,7 +108,9 @@ class PipelineSweep(Sweep[Sampler]):
         if request.ref and is_statistics(request.ref):
             likeness = Likeness(*stored_reference(request.ref, choice, picture))
             if likeness.real and likeness.real.features is None:
-                raise PosthocError(f"{request.ref} holds only moments. Give the pictures themselves as --ref.")
+                raise PosthocError(
+                    f"{request.ref} holds only moments. Give the pictures themselves as --ref."
+                )
             return likeness
         extractor = judge_for(spec, choice)
         if not request.ref:
@@ -125,7 +131,9 @@ class PipelineSweep(Sweep[Sampler]):
         self.metric, self.figures = likeness.columns()
         identity = [task.opened.identity, self.settings.model_dump(), vars(self.prompts), levels]
         identity += [model.precision, task.device.type, likeness.extractor.record, model.blueprint["model"]]
-        store = work.store(identity, is_known=isinstance(self.request.features, str) and ":" not in self.request.features)
+        store = work.store(
+            identity, is_known=isinstance(self.request.features, str) and ":" not in self.request.features
+        )
         self.studio = Studio(model, denoiser, levels, likeness, self.prompts, store)
         self._plan()
 
@@ -137,7 +145,7 @@ class PipelineSweep(Sweep[Sampler]):
         if calls >= teacher_steps * wiring.passes:
             raise PosthocError(
                 f"--calls is {calls}, and the teacher that the sampler is fitted to takes "
-                f"{teacher_steps * wiring.passes}. Ask for fewer calls, or for a longer teacher: sample.steps=N."
+                f"{teacher_steps * wiring.passes}. Ask for fewer calls, or for a longer teacher: steps=N."
             )
         return calls
 
@@ -163,7 +171,10 @@ class PipelineSweep(Sweep[Sampler]):
         self.seconds_a_call, looking = studio.store.rows(["seconds"], 1, self._seconds)[0].tolist()
         stock = len(stock_names(studio.drawer.pipe))
         if request.budget:
-            self.costs, self.allowed = Costs(self.calls, studio.teacher_calls, 0, stock), request.budget * self.calls
+            self.costs, self.allowed = (
+                Costs(self.calls, studio.teacher_calls, 0, stock),
+                request.budget * self.calls,
+            )
         else:
             self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
             self.allowed = round(60 * (request.minutes or USUAL_MINUTES) / self.seconds_a_call)
@@ -203,7 +214,9 @@ class PipelineSweep(Sweep[Sampler]):
 
     def judge(self, candidates: Sequence[Sampler]) -> Iterable[Outcome]:
         count = self.sizes.judged
-        return (self._outcome(self.studio.rows(one, self.studio.confirming, count, count)) for one in candidates)
+        return (
+            self._outcome(self.studio.rows(one, self.studio.confirming, count, count)) for one in candidates
+        )
 
     def write(self, winner: Sampler, path: Path) -> None:
         studio, count = self.studio, self.sizes.judged
@@ -221,7 +234,9 @@ class PipelineSweep(Sweep[Sampler]):
         finally:
             gc.collect()
             studio.drawer.to(device)
-        return self._outcome(studio.likeness.rows(pictures, studio.teachers_pictures(studio.confirming, count)[0]))
+        return self._outcome(
+            studio.likeness.rows(pictures, studio.teachers_pictures(studio.confirming, count)[0])
+        )
 
     def _without_our_code(self, verdict: Verdict[Sampler]) -> dict[str, Any] | None:
         """The best finalist that diffusers and ComfyUI run as they are."""
@@ -235,8 +250,14 @@ class PipelineSweep(Sweep[Sampler]):
         about = {"label": best.label, "scheduler": chosen.kind, "config": chosen.changes, "python": python}
         if not chosen.timetable:
             return about | {"steps": best.settings.steps}
-        sigmas = chosen.timetable.get("sigmas") or [round(levels.level(t), 4) for t in chosen.timetable["timesteps"]]
-        return about | chosen.timetable | {"comfyui": {"sampler": WITH_LEVELS[levels.kind][1], "sigmas": [*sigmas, 0]}}
+        sigmas = chosen.timetable.get("sigmas") or [
+            round(levels.level(t), 4) for t in chosen.timetable["timesteps"]
+        ]
+        return (
+            about
+            | chosen.timetable
+            | {"comfyui": {"sampler": WITH_LEVELS[levels.kind][1], "sigmas": [*sigmas, 0]}}
+        )
 
     def describe(self, verdict: Verdict[Sampler], record: Record) -> None:
         studio, prompts = self.studio, self.prompts
@@ -279,7 +300,9 @@ class PipelineSweep(Sweep[Sampler]):
             with suppress(NotFinite):
                 pictures = studio.draw(studio.with_sampler(sampler), studio.confirming, shown)
                 rows[f"{sampler}; {format_calls(sampler.calls)}"] = pictures
-        gallery = Gallery({"The same seeds by each sampler": rows}, studio.confirming.prompts(shown) or [], studio.model.fps)
+        gallery = Gallery(
+            {"The same seeds by each sampler": rows}, studio.confirming.prompts(shown) or [], studio.model.fps
+        )
         html = {}
         if plain := record.details["without_our_code"]:
             page = Markup("<p>{}{}.</p><pre>{}</pre>")
@@ -330,6 +353,8 @@ def sweep_pipeline(
         if value is not None and not 0 < value < math.inf:
             raise PosthocError(f"--{flag} is {value}, but it should be a number above 0.")
     real = None if ref is None else os.fspath(ref)
-    request = Request(os.fspath(pipeline), calls, prompts, real, minutes, pictures, features, feature_size, device, settings)
+    request = Request(
+        os.fspath(pipeline), calls, prompts, real, minutes, pictures, features, feature_size, device, settings
+    )
     with progress.shown(show):
         return drive(PipelineSweep(request), Path(out)).dump()
