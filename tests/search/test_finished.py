@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from pipelines import PIPELINES, SMALL, pictures, saved
+from pipelines import SMALL, pictures, saved
 
 import posthoc
 from posthoc.search.finished.budget import Costs, affordable
@@ -83,8 +83,9 @@ def test_the_recipe_without_our_code_draws_that_finalists_picture(runs, kind):
     folder, record = swept(runs, kind)
     plain = record["without_our_code"]
     settings = next(row["settings"] for row in record["final"] if row["label"] == plain["label"])
-    exec(plain["python"], names := {"pipe": PIPELINES[kind](), "diffusers": diffusers, "torch": torch})
-    ours = posthoc.load(folder).sample([0], **{"fitted": None, "levels": None} | settings)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(saved(runs, kind)[0])
+    exec(plain["python"], names := {"pipe": pipe, "diffusers": diffusers, "torch": torch})
+    ours = posthoc.load(folder).sample([0], **{"fitted": None, "levels": None, "wiring": None} | settings)
     assert (as_tensor(names["image"]) - ours[0]).abs().max() <= 1
 
 

@@ -26,6 +26,7 @@ from posthoc.models.folder import FOLDER, open_folder
 from posthoc.models.run import StoredRun, is_run, placed
 from posthoc.storage.atomic import SET_ASIDE
 from posthoc.storage.remote import allow, localise, remote_names
+from posthoc.storage.text import config_in
 from posthoc.tasks.model import Model
 from posthoc.training.folder import RunFolder
 
@@ -137,6 +138,14 @@ def open_run(path: Name, overrides: Overrides = (), device: str = "auto") -> Sto
 
 
 def _within(source: Source, calls: int, device: torch.device) -> Model:
+    record = config_in(source.path, RunFolder(source.path).sweep.name)
+    if "without_our_code" in record:  # A pipeline's sweep has one cost.
+        model = open_source(source)
+        if model.calls > calls:
+            raise PosthocError(
+                f"this sweep's sampler costs {model.calls} calls. Sweep the pipeline with --calls {calls}."
+            )
+        return model
     curve = Curve.read(RunFolder(source.path).sweep)
     if (row := curve.within(calls)) is curve.curve[-1]:
         return open_source(source)
