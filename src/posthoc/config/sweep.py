@@ -52,12 +52,9 @@ Times = Annotated[tuple[_Time, ...], Field(min_length=1)]
 """Shares of the run up to 1, and counts of samples above it."""
 
 
-class SweepConfig(Section):
-    """The search at the end of a run."""
+class JudgeConfig(Section):
+    """What samples are scored by, in a sweep, a comparison or during training."""
 
-    enabled: bool = True
-    calls: int | None = Field(None, gt=0, le=MOST_CALLS)
-    """The most network calls that a sample may cost. By default 16, or the run's own sampler's if more."""
     metric: Annotated[str, AfterValidator(_check_metric)] = "auto"
     """`loss` is held-out loss at fixed noise alone: it needs no samples, and cannot see guidance.
     `likeness` judges a fine-tuned pipeline by a few pictures, as other trainers' LoRAs are judged."""
@@ -68,14 +65,22 @@ class SweepConfig(Section):
     reference: Location | None = None
     """Statistics to score against in place of the training data."""
     reference_images: Annotated[PositiveCount, Field(ge=2)] | None = None
+    final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] = 1000
+    """Fresh images for the winner and for each baseline."""
+
+
+class SweepConfig(JudgeConfig):
+    """The search at the end of a run."""
+
+    enabled: bool = True
+    calls: int | None = Field(None, gt=0, le=MOST_CALLS)
+    """The most network calls that a sample may cost. By default 16, or the run's own sampler's if more."""
 
     budget: PositiveCount | None = None
     """Samples for the search, the final scoring aside. Without a time limit: 8,000 images or 3,000 clips."""
     time_limit: Seconds | None = None
     within: Seconds | None = None
     """The time for the whole sweep. It sets the budget and the final samples, unless the user has."""
-    final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] = 1000
-    """Fresh images for the winner and for each baseline."""
     screen_images: Count = Field(512, le=MAX_HELD)
     """Held-out samples for each candidate of the cheap first round; 0 leaves it out."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from posthoc import distributed, progress
-from posthoc.config.sweep import SweepConfig
+from posthoc.config.sweep import JudgeConfig
 from posthoc.config.targets import Importer
 from posthoc.errors import PosthocError
 from posthoc.metrics.metric import Metric
@@ -70,7 +70,7 @@ def compare(
         "reference_images": ref_images,
         "final_images": len(seeds),
     }
-    config = SweepConfig.parse(settings)
+    config = JudgeConfig.parse(settings)
     with progress.shown(show):
         entrants = _entrants(named, calls, None if base is None else os.fspath(base), device)
         _check_sizes(entrants)

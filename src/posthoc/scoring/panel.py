@@ -1,4 +1,4 @@
-"""What a run's sweep judges by: its metric and features, its guards, and a second opinion."""
+"""What a sweep, a comparison or training judges by: a metric and features, guards, and a second opinion."""
 
 import math
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from posthoc.config.scoring import find_features, find_metric, scoring_targets
-from posthoc.config.sweep import SweepConfig
+from posthoc.config.sweep import JudgeConfig
 from posthoc.config.targets import Importer, trusted_importer
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Estimate
@@ -30,7 +30,7 @@ _COPIES_ALLOWED, _COPIES_BEYOND_REAL = 0.05, 0.03
 SECOND = "second_judge"
 
 
-def scoring_importer(run: StoredRun, config: SweepConfig) -> Importer:
+def scoring_importer(run: StoredRun, config: JudgeConfig) -> Importer:
     """Code that this command names is the user's own. Code that only the stored config names needs trust."""
     names = {"sweep.metric": config.metric, "sweep.features": config.features}
     stored = scoring_targets(*(name for key, name in names.items() if key not in run.overridden))
@@ -39,7 +39,7 @@ def scoring_importer(run: StoredRun, config: SweepConfig) -> Importer:
 
 @dataclass
 class Panel:
-    config: SweepConfig
+    config: JudgeConfig
     scorer: Scorer
     model: Model
     importer: Importer

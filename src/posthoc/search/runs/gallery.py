@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 
+from posthoc.config.sweep import SweepConfig
 from posthoc.data.sources import Data
 from posthoc.media.images import shown_like
 from posthoc.models.run import StoredRun
@@ -47,8 +48,10 @@ def facts_of(run: StoredRun, data: Data | None) -> dict[str, str]:
     return facts
 
 
-def gallery_of(evaluator: Evaluator, space: Space, verdict: Verdict[Candidate]) -> Gallery:
-    config, scorer, winner = evaluator.panel.config, evaluator.panel.scorer, verdict.winner
+def gallery_of(
+    config: SweepConfig, evaluator: Evaluator, space: Space, verdict: Verdict[Candidate]
+) -> Gallery:
+    scorer, winner = evaluator.panel.scorer, verdict.winner
     if not config.pictures:
         return Gallery()
     sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}

@@ -322,7 +322,9 @@ class RunSweep(Sweep[Candidate]):
             record.colour_similarity = colours
 
     def sections(self, verdict: Verdict[Candidate], record: Record) -> Sections:
-        return Sections(gallery_of(self.evaluator, self._search.space, verdict), plots=[self._training_plots])
+        return Sections(
+            gallery_of(self.config, self.evaluator, self._search.space, verdict), plots=[self._training_plots]
+        )
 
     def _training_plots(self) -> Iterator[Plot]:
         from posthoc.report.plots import training_plots  # matplotlib takes half a second to import
