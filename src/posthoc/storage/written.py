@@ -76,10 +76,6 @@ class Written:
         """Whether posthoc once wrote something under this name."""
         return output.name in self._outputs
 
-    def is_untouched(self, output: Path) -> bool:
-        """Whether all that is there now is what posthoc wrote."""
-        return self.first_loss(output) is None
-
     def first_loss(self, output: Path, successor: Path | None = None) -> Path | None:
         """A file of `output` that is neither as posthoc wrote it nor the same in the `successor`."""
         if not os.path.lexists(output):
