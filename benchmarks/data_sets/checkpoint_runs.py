@@ -1,12 +1,15 @@
-"""Five small runs of 20 checkpoints, written by the real libraries, for `checkpoints.py`.
+"""Small runs that transformers' `Trainer` writes, for `benchmarks.quality.checkpoints`.
 
-Each class trains its run, says how posthoc is to score it, and has a loss of its own for the rivals.
+The search was tuned on `TUNING` alone, and the results report on `HELD_BACK`.
 The text is Python's standard library and manual. The images are Fashion-MNIST's (Zalando SE, MIT licence).
 """
 
 import random
+import shutil
 import sysconfig
-from functools import cache, cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,318 +18,225 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
 
-from posthoc import media
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
 
-CHECKPOINTS = 20
+BLOCK, LETTERS = 32, 96
 
 
-def token_losses(model, blocks):
-    losses = [
-        F.cross_entropy(model(input_ids=part).logits[:, :-1].mT, part[:, 1:], reduction="none").mean(1)
-        for part in blocks.split(32)
-    ]
-    return torch.cat(losses)
+@cache
+def blocks(kind):
+    """Pieces of code or of prose, as printable ASCII, in a fixed random order."""
+    if kind == "code":
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-h]*.py"))
+        text = " ".join(path.read_text("utf-8") for path in files)
+    else:
+        text = " ".join(dict.fromkeys(line for topic in topics.values() for line in topic.splitlines()))
+    letters = torch.tensor(list(" ".join(text.split()).encode("ascii", "ignore"))) - 32
+    pieces = letters[: len(letters) // BLOCK * BLOCK].view(-1, BLOCK).clamp(0, LETTERS - 1)
+    pieces = pieces[random.Random(0).sample(range(len(pieces)), len(pieces))]
+    return pieces, pieces
 
 
-class LanguageRun:
-    """The `Trainer` of transformers. Subclasses give `texts`, `tokenizer`, `model` and `arguments`."""
+@cache
+def fashion():
+    config = DataConfig(path="fashion-mnist", resolution=14, channels=1)
+    batch = open_data(config).reference.load(range(20_000))
+    return batch["image"] / 127.5 - 1, batch["label"]
 
-    def __init__(self, folder):
-        self.folder, self.run = folder, folder / "run"
+
+class Network(nn.Module):
+    """`losses` gives a value for each example. The `Trainer` calls `forward`."""
+
+    def __init__(self, body, loss):
+        super().__init__()
+        self.body, self.loss = body, loss
+
+    def losses(self, inputs, labels):
+        return self.loss(self.body, inputs, labels)
+
+    def forward(self, inputs, labels):
+        return {"loss": self.losses(inputs, labels).mean()}
+
+
+def class_losses(body, images, labels):
+    return F.cross_entropy(body(images), labels, reduction="none")
+
+
+def pixel_losses(body, images, _):
+    return (body(images[:, :, :7]) - images[:, :, 7:].flatten(1)).square().mean(1)
+
+
+def window_losses(body, letters, _):
+    logits = body(letters.unfold(1, 4, 1)[:, :-1])
+    return (
+        F.cross_entropy(logits.flatten(0, 1), letters[:, 4:].flatten(), reduction="none")
+        .view(len(letters), -1)
+        .mean(1)
+    )
+
+
+def llama_losses(body, letters, _):
+    logits = body(input_ids=letters, use_cache=False).logits[:, :-1]
+    return (
+        F.cross_entropy(logits.flatten(0, 1), letters[:, 1:].flatten(), reduction="none")
+        .view(len(letters), -1)
+        .mean(1)
+    )
+
+
+def perceptron(width=64):
+    return Network(
+        nn.Sequential(nn.Flatten(), nn.Linear(196, width), nn.ReLU(), nn.Linear(width, 10)), class_losses
+    )
+
+
+def letter_model():
+    layers = [nn.Embedding(LETTERS, 12), nn.Flatten(2), nn.Linear(48, 96), nn.ReLU(), nn.Linear(96, LETTERS)]
+    return Network(nn.Sequential(*layers), window_losses)
+
+
+def inpainter():
+    return Network(nn.Sequential(nn.Flatten(), nn.Linear(98, 96), nn.GELU(), nn.Linear(96, 98)), pixel_losses)
+
+
+def cnn(norm=nn.BatchNorm2d):
+    sizes = ((1, 8), (8, 16))
+    layers = [layer for a, b in sizes for layer in (nn.Conv2d(a, b, 3, 2, 1), norm(b), nn.ReLU())]
+    return Network(nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 10)), class_losses)
+
+
+def llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return Network(LlamaForCausalLM(LlamaConfig(vocab_size=LETTERS, **sizes)), llama_losses)
+
+
+def pretrained(build, adapted=False):
+    """After 500 steps on code. With `adapted`, only a LoRA is trained further."""
+    model, (letters, _) = build(), blocks("code")
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    for step, batch in enumerate(letters[-8000:].split(16)):
+        optimizer.param_groups[0]["lr"] = 0.01 * min(1, (500 - step) / 200)
+        optimizer.zero_grad()
+        model(batch, batch)["loss"].backward()
+        optimizer.step()
+    if adapted:
+        import peft
+
+        model.body = peft.get_peft_model(model.body, peft.LoraConfig(r=4, target_modules="all-linear"))
+    return model
+
+
+@dataclass
+class Run:
+    build: Callable[[], Network]
+    data: Callable[[], tuple]
+    sizes: tuple[int, int, int]
+    """The examples for training, validation and the test."""
+    steps: int
+    rate: float
+    schedule: str = "constant"
+    checkpoints: int = 20
+    batch: int = 16
+    logs_figures: bool = True
+    """Whether the `Trainer` stores its validation losses, which the sweep may use."""
+    seed: int = 0
 
     @cached_property
-    def blocks(self):
-        def cut(text):
-            tokens = torch.tensor(self.tokenizer(text, verbose=False)["input_ids"])
-            return tokens[: len(tokens) // self.length * self.length].view(-1, self.length)
+    def splits(self):
+        train, valid, test = self.sizes
+        ends = {
+            "valid": (0, valid),
+            "test": (valid, valid + test),
+            "train": (valid + test, valid + test + train),
+        }
+        order = torch.randperm(len(self.data()[0]), generator=torch.Generator().manual_seed(self.seed))
+        return {name: [part[order[start:end]] for part in self.data()] for name, (start, end) in ends.items()}
 
-        return {split: cut(text) for split, text in self.texts.items()}
+    def open(self, folder):
+        """Train it into `folder`, unless that was done."""
+        torch.manual_seed(self.seed)
+        self.folder, self.model = folder, self.build()
+        if not (folder / f"checkpoint-{self.steps}").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            self._train()
+        every = self.steps // self.checkpoints
+        steps = range(every, self.steps + 1, every)
+        self.states = [load_file(folder / f"checkpoint-{step}" / "model.safetensors") for step in steps]
+        self.has_statistics = any("running_mean" in name for name in self.states[0])
 
-    def train(self):
-        from transformers import Trainer, TrainingArguments, default_data_collator
+    def _train(self):
+        from transformers import PrinterCallback, Trainer, TrainingArguments
 
-        def rows(split):
-            return [{"input_ids": block, "labels": block} for block in self.blocks[split]]
+        def collate(rows):
+            return dict(zip(("inputs", "labels"), map(torch.stack, zip(*rows, strict=True)), strict=True))
 
-        every = self.arguments["max_steps"] // CHECKPOINTS
+        every = self.steps // self.checkpoints
         arguments = TrainingArguments(
-            self.run,
-            **self.arguments,
+            self.folder,
+            max_steps=self.steps,
+            learning_rate=self.rate,
+            lr_scheduler_type=self.schedule,
+            per_device_train_batch_size=self.batch,
+            per_device_eval_batch_size=self.sizes[1],
             save_steps=every,
             eval_steps=every,
-            eval_strategy="steps",
-            per_device_eval_batch_size=32,
-            label_names=["labels"],
+            eval_strategy="steps" if self.logs_figures else "no",
+            seed=self.seed,
             save_only_model=True,
+            remove_unused_columns=False,
             use_cpu=True,
             report_to=[],
             disable_tqdm=True,
         )
-        data = {"train_dataset": rows("train"), "eval_dataset": rows("valid")}
-        Trainer(self.model, arguments, default_data_collator, processing_class=self.tokenizer, **data).train()
-        (self.folder / "valid.txt").write_text(self.texts["valid"])
+        train, valid = (torch.utils.data.TensorDataset(*self.splits[name]) for name in ("train", "valid"))
+        trainer = Trainer(self.model, arguments, collate, train, valid)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
 
-    def checkpoints(self):
-        return sorted(self.run.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
-
-    def sweep_options(self):
-        return {"text": self.folder / "valid.txt", "context": self.length}
-
-    def losses(self, weights, split):
-        self.load(weights)
-        return token_losses(self.model.eval(), self.blocks[split])
-
-
-class Constant(LanguageRun):
-    """A tied 2-layer Llama from scratch."""
-
-    length, schedule = 64, "constant_with_warmup"
-
-    @property
-    def arguments(self):
-        rate = {"learning_rate": 6e-3, "lr_scheduler_type": self.schedule, "warmup_steps": 30}
-        return {"max_steps": 1200, "per_device_train_batch_size": 8, **rate}
-
-    @cached_property
-    def texts(self):
-        files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-h]*.py"))
-        text = " ".join(" ".join(path.read_text("utf-8").split()) for path in files)
-        pieces = [text[start : start + 500] for start in range(0, len(text), 500)]
-        random.Random(0).shuffle(pieces)
-        parts = {"valid": pieces[:60], "test": pieces[60:300], "train": pieces[300:]}
-        return {split: "".join(part) for split, part in parts.items()}
-
-    @cached_property
-    def tokenizer(self):
-        from tokenizers import ByteLevelBPETokenizer, Tokenizer
-        from transformers import PreTrainedTokenizerFast
-
-        bpe = ByteLevelBPETokenizer()
-        bpe.train_from_iterator([self.texts["train"][:200_000]], 512, show_progress=False)
-        return PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(bpe.to_str()))
-
-    @cached_property
-    def model(self):
-        from transformers import LlamaConfig, LlamaForCausalLM
-
-        torch.manual_seed(0)
-        sizes = {
-            "hidden_size": 48,
-            "intermediate_size": 128,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-        }
-        config = LlamaConfig(
-            vocab_size=512, **sizes, max_position_embeddings=self.length, tie_word_embeddings=True
-        )
-        return LlamaForCausalLM(config)
-
-    def read(self, path):
-        return load_file(path / "model.safetensors")
-
-    def load(self, weights):
-        self.model.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]})
-
-
-class Decay(Constant):
-    """The same, with a rate that falls linearly to 0."""
-
-    schedule = "linear"
-
-
-class Overfit(LanguageRun):
-    """distilgpt2 with LoRA, on a few dozen short sequences."""
-
-    length = 16
-
-    @property
-    def arguments(self):
-        rate = {"learning_rate": 2e-3, "lr_scheduler_type": "constant"}
-        return {"max_steps": 60, "per_device_train_batch_size": 4, **rate}
-
-    @cached_property
-    def texts(self):
-        words = " ".join(
-            dict.fromkeys(line for text in topics.values() for line in text.splitlines())
-        ).split()
-        pieces = [" ".join(words[start : start + 20]) for start in range(0, len(words), 20)]
-        random.Random(0).shuffle(pieces)
-        parts = {"train": pieces[:20], "valid": pieces[20:40], "test": pieces[40:100]}
-        return {split: " ".join(part) for split, part in parts.items()}
-
-    @cached_property
-    def tokenizer(self):
-        from transformers import AutoTokenizer
-
-        return AutoTokenizer.from_pretrained("distilbert/distilgpt2")
-
-    @cached_property
-    def model(self):
-        import peft
-        from transformers import AutoModelForCausalLM
-
-        torch.manual_seed(0)
-        lora = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, fan_in_fan_out=True)
-        return peft.get_peft_model(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), lora)
-
-    def read(self, path):
-        return load_file(path / "adapter_model.safetensors")
-
-    def load(self, weights):
-        import peft
-
-        assert not peft.set_peft_model_state_dict(self.model, weights).unexpected_keys
-
-
-@cache
-def fashion(size, count):
-    config = DataConfig(path="fashion-mnist", resolution=size, channels=1)
-    batch = open_data(config).reference.load(range(count))
-    return batch["image"], batch["label"]
-
-
-class Classifier:
-    """A Lightning CNN with BatchNorm. Every average, the rivals' too, gets its statistics recomputed."""
-
-    def __init__(self, folder):
-        self.folder, self.run = folder, folder / "run"
-        images, labels = fashion(14, 13_200)
-        sizes = {"train": 6000, "valid": 1200, "test": 6000}
-        parts = zip(
-            (images / 127.5 - 1).split([*sizes.values()]), labels.split([*sizes.values()]), strict=True
-        )
-        self.data = dict(zip(sizes, parts, strict=True))
-
-    @cached_property
-    def model(self):
-        import lightning
-
-        class Network(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                layers = [
-                    layer
-                    for inputs, outputs in ((1, 16), (16, 32))
-                    for layer in (nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU())
-                ]
-                self.layers = nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 10))
-
-            def training_step(self, batch):
-                return F.cross_entropy(self.layers(batch[0]), batch[1])
-
-            def validation_step(self, batch):
-                self.log("val_loss", self.training_step(batch))
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9, weight_decay=1e-3)
-
-        torch.manual_seed(0)
-        return Network()
-
-    def train(self):
-        import lightning
-        from lightning.pytorch.callbacks import ModelCheckpoint
-        from torch.utils.data import DataLoader, TensorDataset
-
-        saving = ModelCheckpoint(self.run, monitor="val_loss", save_top_k=-1)
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        lightning.Trainer(max_epochs=CHECKPOINTS, accelerator="cpu", callbacks=[saving], **quiet).fit(
-            self.model,
-            DataLoader(TensorDataset(*self.data["train"]), 64, shuffle=True),
-            DataLoader(TensorDataset(*self.data["valid"]), 400),
-        )
-
-    def checkpoints(self):
-        return sorted(self.run.glob("*.ckpt"), key=lambda path: int(path.stem.split("=")[-1]))
-
-    def sweep_options(self):
-        def loss(weights, indices):
-            return self.losses(weights, "valid")[indices]
-
-        examples = len(self.data["valid"][0])
-        return {"score": loss, "maximize": False, "examples": examples, "recompute": self.recompute}
-
-    def read(self, path):
-        return torch.load(path, weights_only=False)["state_dict"]
-
+    @torch.no_grad()
     def recompute(self, weights):
         self.model.load_state_dict(weights)
-        torch.optim.swa_utils.update_bn(self.data["train"][0][:2000].split(500), self.model.layers)
+        torch.optim.swa_utils.update_bn(self.splits["train"][0][:1000].split(500), self.model.body)
         return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
 
-    def losses(self, weights, split):
+    @torch.no_grad()
+    def losses(self, weights, split, indices=slice(None)):
         self.model.load_state_dict(weights)
-        images, labels = self.data[split]
-        return F.cross_entropy(self.model.eval().layers(images), labels, reduction="none")
+        parts = (part[indices].split(256) for part in self.splits[split])
+        return torch.cat([self.model.eval().losses(*batch) for batch in zip(*parts, strict=True)])
 
 
-class Diffusion:
-    """A peft LoRA that teaches 16 boots to a small diffusers U-Net, which has seen only the other classes."""
-
-    BOOTS, SIZE, DRAWS = 9, 12, 8
-
-    def __init__(self, folder):
-        from diffusers import DDPMScheduler
-
-        self.folder, self.run, self.scheduler = folder, folder / "run", DDPMScheduler()
-        images, labels = fashion(self.SIZE, 4000)
-        boots = images[labels == self.BOOTS]
-        self.images = {"base": images[labels != self.BOOTS], "train": boots[:16]}
-        self.images |= {"valid": boots[16:64], "test": boots[64:320]}
-
-    def errors(self, unet, images, generator=None):
-        clean = images / 127.5 - 1
-        noise = torch.randn(clean.shape, generator=generator)
-        steps = torch.randint(1000, (len(clean),), generator=generator)
-        return (
-            (unet(self.scheduler.add_noise(clean, noise, steps), steps).sample - noise)
-            .square()
-            .mean((1, 2, 3))
-        )
-
-    def fit(self, unet, images, steps, rate):
-        optimizer = torch.optim.Adam([p for p in unet.parameters() if p.requires_grad], rate)
-        for step in range(1, steps + 1):
-            optimizer.zero_grad()
-            self.errors(unet, images[torch.randint(len(images), (16,))]).mean().backward()
-            optimizer.step()
-            yield step
-
-    @cached_property
-    def model(self):
-        import peft
-        from diffusers import UNet2DModel
-
-        lora = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["conv1", "conv2"])
-        return peft.get_peft_model(UNet2DModel.from_pretrained(self.folder / "base" / "unet"), lora)
-
-    def train(self):
-        from diffusers import DDPMPipeline, UNet2DModel
-
-        torch.manual_seed(0)
-        blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
-        sizes = {"block_out_channels": (16, 16), "layers_per_block": 1, "norm_num_groups": 4}
-        unet = UNet2DModel(self.SIZE, 1, 1, add_attention=False, **blocks, **sizes)
-        list(self.fit(unet, self.images["base"], 400, 3e-3))
-        DDPMPipeline(unet, self.scheduler).save_pretrained(self.folder / "base")
-        for step in self.fit(self.model, self.images["train"], 20 * CHECKPOINTS, 1e-2):
-            if step % 20 == 0:
-                self.model.save_pretrained(self.run / f"checkpoint-{step}")
-        for number, image in enumerate(self.images["valid"]):
-            media.save_image(image, self.folder / "valid" / f"{number:02d}.png")
-
-    checkpoints, read, load = LanguageRun.checkpoints, Overfit.read, Overfit.load
-
-    def sweep_options(self):
-        return {"data": self.folder / "valid", "base": self.folder / "base"}
-
-    def losses(self, weights, split):
-        self.load(weights)
-        generator = torch.Generator().manual_seed(len(split))
-        draws = [self.errors(self.model.eval(), self.images[split], generator) for _ in range(self.DRAWS)]
-        return torch.stack(draws).mean(0)
-
-
-RUNS = {kind.__name__.lower(): kind for kind in (Constant, Decay, Overfit, Classifier, Diffusion)}
+CODE, PROSE = partial(blocks, "code"), partial(blocks, "prose")
+TUNED = partial(pretrained, letter_model)
+TUNING = {
+    "letters": Run(letter_model, CODE, (20_000, 300, 1200), 600, 0.02),
+    "letters-slow": Run(letter_model, CODE, (20_000, 300, 1200), 400, 0.004, logs_figures=False, seed=1),
+    "letters-cosine": Run(letter_model, CODE, (20_000, 150, 1200), 400, 0.02, "cosine", 10, seed=2),
+    "tuned-early": Run(TUNED, PROSE, (60, 200, 1200), 100, 0.004, seed=3),
+    "tuned-middle": Run(TUNED, PROSE, (300, 300, 1200), 300, 0.01, logs_figures=False, seed=4),
+    "tuned-linear": Run(TUNED, PROSE, (200, 60, 1200), 160, 0.01, "linear", 8, seed=5),
+    "tuned-late": Run(TUNED, PROSE, (800, 100, 1200), 240, 0.01, checkpoints=12, seed=6),
+    "clothes": Run(perceptron, fashion, (8000, 1200, 6000), 600, 0.005, batch=32, seed=7),
+    "clothes-few": Run(perceptron, fashion, (600, 1200, 6000), 600, 0.005, batch=32, seed=8),
+    "clothes-unlogged": Run(perceptron, fashion, (1500, 600, 6000), 800, 0.01, logs_figures=False, seed=9),
+    "clothes-linear": Run(perceptron, fashion, (1500, 900, 6000), 600, 0.01, "linear", 30, 32, seed=10),
+    "clothes-norm": Run(cnn, fashion, (3000, 900, 4000), 500, 0.02, batch=32, seed=11),
+}
+TUNING |= {f"{name}-2": replace(run, seed=run.seed + 100) for name, run in TUNING.items()}
+HELD_BACK = {
+    "llama": Run(llama, CODE, (20_000, 240, 1000), 600, 0.01, seed=20),
+    "llama-decay": Run(llama, CODE, (20_000, 240, 1000), 400, 0.01, "linear", seed=21),
+    "llama-tuned": Run(partial(pretrained, llama), PROSE, (100, 240, 1000), 200, 0.005, seed=22),
+    "llama-lora": Run(partial(pretrained, llama, True), PROSE, (80, 150, 1000), 200, 0.02, seed=23),
+    "llama-short": Run(partial(pretrained, llama), PROSE, (200, 96, 1000), 160, 0.01, checkpoints=8, seed=24),
+    "cnn": Run(cnn, fashion, (6000, 1200, 6000), 800, 0.01, batch=32, seed=25),
+    "cnn-few": Run(partial(cnn, nn.Identity), fashion, (500, 1200, 6000), 600, 0.01, batch=32, seed=26),
+    "wide-unlogged": Run(
+        partial(perceptron, 256), fashion, (1000, 1200, 6000), 600, 0.003, logs_figures=False, seed=27
+    ),
+    "inpainter": Run(inpainter, fashion, (8000, 400, 4000), 800, 0.005, checkpoints=40, seed=28),
+    "inpainter-few": Run(inpainter, fashion, (200, 400, 4000), 800, 0.005, "cosine", 16, seed=29),
+}

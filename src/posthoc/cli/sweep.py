@@ -77,7 +77,9 @@ from posthoc.errors import PosthocError
     "--set", "changes", multiple=True, metavar="KEY=VALUE", help="LoRAs: any other setting, as height."
 )
 @click.option("--soup", is_flag=True, help="Checkpoints: also average across several runs from one start.")
-@click.option("--passes", type=float, help="Checkpoints: the budget, in passes over the data. Default: 15.")
+@click.option(
+    "--passes", type=float, help="Checkpoints: the budget, in passes over the data. Default: 8 to 15."
+)
 @read_options
 @click.option("--device", default="auto", help="auto, cpu, mps, cuda or cuda:N.")
 @click.option("--json", "as_json", is_flag=True, help="Print sweep.json in place of the table.")

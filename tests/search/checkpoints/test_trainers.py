@@ -115,7 +115,7 @@ def test_the_trainers_ema_is_a_baseline_and_can_win(tmp_path):
     assert torch.load(tmp_path / "out" / record["best"])["state_dict"]["w"].eq(-1).all()
 
 
-@pytest.mark.parametrize("call", [1, 6, 14])
+@pytest.mark.parametrize("call", [1, 6, 12])
 @pytest.mark.parametrize("way", ["checkpoints", "python", "lengths"])
 def test_what_the_trainer_overwrites_or_deletes_meanwhile_is_never_delivered(tmp_path, call, way):
     run, calls = numbered(tmp_path / "run", 5), []

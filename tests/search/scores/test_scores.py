@@ -107,7 +107,7 @@ def test_an_adapter_ends_as_an_adapter(text, tmp_path, tracked, no_plots):
 def test_snapshots_take_the_form_of_a_model_that_was_saved_beside_them(text, tmp_path, no_plots):
     model, run = llama(), tmp_path / "run"
     train(model, run, PosthocCallback(snapshot_steps=6), save_strategy="no")
-    model.save_pretrained(run)
+    (model := llama()).save_pretrained(run)  # It lends its form, and is too poor to win.
     tokenizer().save_pretrained(run)
     record = posthoc.sweep_checkpoints(run / "snapshots", run / "swept", text=text, context=LENGTH, passes=5)
     best = transformers.AutoModelForCausalLM.from_pretrained(run / "swept" / "best")

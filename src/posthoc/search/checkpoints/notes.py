@@ -20,6 +20,8 @@ _TERMS = {
     "mean": "The even mean of all checkpoints in that stretch of the run.",
     "tilted": "The later checkpoints weigh more and the earliest less, even below 0, which makes up for the "
     "lag of a mean. 0 is the even mean, and 1 follows the run's trend to the last of them.",
+    "leaning early": "The earliest checkpoints weigh most, which suits a run that has begun to overfit.",
+    "blend": "A weighted mean of the best averages, which the validation data could not tell apart.",
     "EMA": "A moving average that weighs later checkpoints more. std is its length as a share of the run.",
     "soup": "The even mean of chosen checkpoints, or of several runs.",
     "strength": "The distance from the base model: 0 is the base, and 1 the weights as they were trained. "

@@ -252,12 +252,20 @@ class Pool:
             (weights,) = self._run(one).many([(one.point.length, one.point.at)], shared=True)
         weights = self.by_stored_names(weights) if self._is_lent_a_form(one) else weights
         if one.strength != 1:
-            for name in weights.keys() & self._ups:
-                weights[name] = weights[name] * one.strength
-            for name in weights.keys() & self._start:
-                start = read_entries({name: self._start[name]})[name].to(weights[name].dtype)
-                weights[name] = start.lerp(weights[name], one.strength)
+            for name, tensor in weights.items():
+                weights[name] = self._at_strength(name, tensor, one.strength)
         return weights | self.statistics.get(one, {})
+
+    def _at_strength(self, name: str, tensor: torch.Tensor, strength: float) -> torch.Tensor:
+        """It starts from the average as that would be written, so the precision of `tensor` is no matter."""
+        if strength == 1 or (name not in self._ups and name not in self._start):
+            return tensor
+        stored = getattr(torch, self.like.entries[name].dtype)
+        average = tensor.to(stored).to(torch.promote_types(stored, torch.float32))
+        if name in self._ups:
+            return (average * strength).to(tensor.dtype)
+        start = read_entries({name: self._start[name]})[name].to(average.dtype)
+        return start.lerp(average, strength).to(tensor.dtype)
 
     def loadable(self, weights: Weights) -> Weights:
         """Stored tensors, by the names that their model takes."""
@@ -278,11 +286,21 @@ class Pool:
         return self.loadable(weights)
 
     def tensors(self, one: Average) -> Mapping[str, torch.Tensor]:
-        """By their stored names, as they would be written."""
-        weights = self._stored(one)
-        entries = {name: entry for name, entry in self.like.entries.items() if name in weights}
-        rest = read_entries({name: entry for name, entry in self.like.entries.items() if name not in weights})
-        return rest | {name: weights[name].to(getattr(torch, entry.dtype)) for name, entry in entries.items()}
+        """By their stored names, as they would be written. Each is summed when it is asked for."""
+        with quietly():
+            if self.form and self._is_lent_a_form(one):
+                summed = self.form.tensors(None)
+                given = self._stored(one)
+            else:
+                summed = self._run(one).tensors(one.point.length, one.point.at)
+                given = self.statistics.get(one, {})
+
+        def make(name: str) -> torch.Tensor:
+            if name in given:
+                return given[name].to(getattr(torch, summed.dtypes[name]))
+            return self._at_strength(name, summed[name], one.strength)
+
+        return Lazy(summed, make)
 
     def tensors_in(self, path: Path) -> Mapping[str, torch.Tensor]:
         """The same, from the file or folder that a candidate was written to."""
@@ -308,7 +326,9 @@ class Pool:
         self, one: Average, path: Path, durable: bool = True, metadata: dict[str, str] | None = None
     ) -> None:
         is_lent = self._is_lent_a_form(one)
-        changed = self._stored(one) if is_lent or one.strength != 1 else self.statistics.get(one)
+        changed = self._stored(one) if is_lent else self.statistics.get(one)
+        if one.strength != 1 and not is_lent:
+            changed = dict(self.tensors(one))
         with quietly():
             if self.form and is_lent:
                 write_average(self.form, None, path, replacements=changed, durable=durable)

@@ -5,115 +5,114 @@ walks to the best window from there, and only then tries other shapes, soups and
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
+
 from posthoc import progress
-from posthoc.ema.profiles import MixedProfile
-from posthoc.metrics.estimate import Z95
+from posthoc.ema.profiles import PLAIN
+from posthoc.metrics.estimate import Z95, Estimate
 from posthoc.report.record import CHOICE, Kind, Role
-from posthoc.scoring.outcome import Outcome
-from posthoc.search.checkpoints.pool import Average, Pool
+from posthoc.search.checkpoints.pool import SOUP, Average, Pool
 from posthoc.search.checkpoints.timeline import Timeline, timelines_of
 from posthoc.search.engine import Budget, Measure, Search
 from posthoc.search.space import Candidate, Space
 from posthoc.search.sweep import Shortlist
 
 BEST, BASE = Role(Kind.SINGLE, "best checkpoint"), Role(Kind.BASE, "base")
-RECOMPUTED_LEADERS = 5
 _LAST_FEW = 5
-_FIRST_ROUND_SHARE = 1 / 3
-"""Of the examples. Averages of one run err on the same examples, so few of them tell two apart."""
 _MOST_TRIALS = 48
-_EXPLORING_SHARE = 0.65
-_SINGLES, _WINDOWS, _SHAPES = 0.25, 0.7, 0.9
-"""The shares of a run's trials at which these stages end. Soups have the rest."""
-_STRENGTHS = 1 / 8
-"""The share of all trials that is kept for the distance from the base."""
-_AMPLE_TRIALS = 20
-_RACED_SINGLES = 3
-_PATIENCE = 4
-"""A greedy soup is finished when so many checkpoints in a row have not helped."""
+"""For each run, however large the budget."""
+_SINGLES, _WINDOWS = 0.25, 0.6
+"""The shares of a run's allowance at which these stages end. Shapes and soups have the rest."""
+_SINGLES_ALONE = 0.7
+"""The same, where the checkpoints have no mean."""
+_STRENGTHS = 1 / 6
+"""The share of the budget that is kept for the distance from the base."""
 _STRENGTH_STEP, _STRONGEST = 0.2, 2.0
+_PROBE_SHARE = 1 / 4
+"""Of the examples, for single checkpoints, which differ much more than their averages do."""
 _PROBES = (1 / 4, 1 / 2, 1 / 8, 3 / 4)
 """The shares of a run at which single checkpoints are tried first."""
-_MOVES = ((-1, 1), (1, 0), (-1, 0), (0, 1), (0, -1))
-"""Of a window's first and last checkpoint."""
+_REACH = 0.6
+"""How far the first window reaches to each side of the best checkpoint, as a share of the run up to it."""
+_MOVES_AT_THE_END = ((1, 0), (-1, 1), (0, -1), (-1, 0), (0, 1))
+_MOVES_INSIDE = ((0, -1), (-1, 1), (1, 0), (0, 1), (-1, 0))
+"""Of a window's first and last checkpoint, the likeliest to help first."""
 _LEADS = (0.35, 0.7, 1.0, 1.5)
 _LONGER, _SHORTER = 1.4, 0.7
 """The power lengths that are tried beside the one most like the best window."""
+_PATIENCE = 4
+"""A greedy soup is finished when so many checkpoints in a row have not helped."""
+_RESAMPLES, _LEAST_CHANCE = 400, 0.05
+_DOUBT = 1.5
+"""Widens the noise, since the candidates were themselves found on these examples."""
 
 
 class CheckpointSearch(Search):
+    """Each stage is given an allowance: the examples that the whole search may have spent when it ends."""
+
     def __init__(
         self, pool: Pool, measure: Measure, budget: Budget, *, soup: bool = False, recompute: bool = False
     ) -> None:
         super().__init__(Space((), {}), measure, budget)
         self._pool, self._soup, self._recompute = pool, soup, recompute
         self.timelines = timelines_of(pool, soup)
-        self._most = budget.most or 1
-        self._size = budget.size(_FIRST_ROUND_SHARE * self._most)
-        self._singles: dict[Average, int] = {}
-        self._widest: dict[int, Average] = {}
-        """By run."""
-
-    @property
-    def _count(self) -> int:
-        return len(self.rounds.get(self._size, ()))
-
-    def _score_within(self, allowance: float, candidates: Iterable[Average]) -> None:
-        """Score them in turn, for as long as the first round has fewer candidates than `allowance`."""
-        for one in candidates:
-            if self._count < allowance:
-                self.score([one], self._size)
-
-    def _ranked(self, among: Iterable[Candidate] | None = None) -> list[Average]:
-        return cast(list[Average], self.ranked(self._size, among))
-
-    def _improves(self, allowance: float, one: Average, on: Average) -> bool:
-        self._score_within(allowance, [one])
-        return one != on and self._ranked([on, one])[:1] == [one]
+        self._size = budget.most or 1
+        self._probe_size = budget.size(_PROBE_SHARE * self._size)
 
     def run(self) -> Shortlist[Candidate]:
         """The search's choice, the best single checkpoint, and the simple rivals."""
-        total, size = self.budget.total, self._size
-        is_raced = size < self._most
-        affordable = total * (_EXPLORING_SHARE if is_raced else 1) // size
-        trials = min(affordable, _MOST_TRIALS * len(self.timelines))
-        trials -= RECOMPUTED_LEADERS + 1 if self._recompute else 0
-        for_strength = math.ceil(trials * _STRENGTHS) if self._pool.has_strength else 0
-        for_soup = len(self.timelines) if self._soup else 0
+        size, runs = self._size, len(self.timelines)
+        total = min(self.budget.total, _MOST_TRIALS * runs * size)
         with progress.bar("search", total) as self._bar:
+            opening = self.timelines[0].single(self.timelines[0].last)
+            self.score([self._as_scored(opening)], self._probe_size)
+            has_intervals = size > 1 or any(one.score.margin for one in self.rounds[size].values())
+            after_strength = total - size * self._recompute
+            after_blend = (
+                after_strength - size * math.ceil(_STRENGTHS * total / size) * self._pool.has_strength
+            )
+            after_soup = after_blend - size * has_intervals
+            after_runs = after_soup - size * runs * self._soup
             for done, line in enumerate(self.timelines):
-                left = trials - for_strength - for_soup - self._count
-                self._explore_run(line, left / (len(self.timelines) - done))
+                self._explore_run(line, (after_runs - self.spent) / (runs - done))
             if self._soup:
-                self._soup_runs(trials)
+                self._soup_runs(after_soup)
+            choice = self._blend(after_blend)
             if self._pool.has_strength:
-                self._walk_strength(trials)
-            singles = self._ranked(self._singles)
-            best_single = self.race(singles[:_RACED_SINGLES], size, self.spent + (total - self.spent) // 4)
-            choice = self._choose(self._entrants())
-        is_plain = best_single.point.std is None
-        roles = {CHOICE: choice, **self._baselines(), **({BEST: best_single} if is_plain else {})}
-        return Shortlist(roles, self.rounds, self.spent, total, keeps_choice=True)
+                choice = self._walk_strength(after_strength, choice)
+            if self._recompute:
+                choice = self._settle_statistics(total, choice)
+        roles = {CHOICE: choice, **self._baselines()}
+        return Shortlist(roles, {size: self.rounds[size]}, self.spent, self.budget.total, keeps_choice=True)
 
-    def _choose(self, entrants: list[Average]) -> Average:
-        """Race them, and give what that leaves of the budget to those that dropped out."""
-        self.race(entrants, self._size, self.budget.total)
-        size = max(self.rounds)
-        for one in entrants[: 2 * RECOMPUTED_LEADERS]:
-            if self.spent + size - self._size <= self.budget.total:
-                self.score([one], size)
-        outcomes = self.rounds[size]
-        leader, *others = cast(list[Average], self.ranked(size, entrants)) or entrants
-        # A soup's members were picked to suit some of these same examples, which flatters it.
-        rival = next((one for one in others if _shape(one) != "soup"), None)
-        if _shape(leader) == "soup" and rival and _is_tie(outcomes[rival], outcomes[leader]):
-            return rival
-        return leader
+    def _as_scored(self, one: Average) -> Average:
+        """BatchNorm's statistics do not average, so where they can be measured again, each mean's are."""
+        return replace(one, recomputed=True) if self._recompute and one.point.length != PLAIN else one
+
+    def _affords(self, allowance: float, one: Average, size: int) -> bool:
+        return self.spent + size - self._sizes.get(one, 0) <= allowance
+
+    def _score_within(self, allowance: float, candidates: Iterable[Average]) -> None:
+        for one in map(self._as_scored, candidates):
+            if self._affords(allowance, one, self._size):
+                self.score([one], self._size)
+
+    def _estimate(self, one: Average) -> Estimate | None:
+        """None for a candidate that was not scored, or that gave no number."""
+        outcome = self.rounds[self._size].get(one)
+        return outcome.score if outcome and outcome.value < math.inf else None
+
+    def _ranked(self, among: Iterable[Average] = ()) -> list[Average]:
+        """Best first; by default all that were scored."""
+        return cast(list[Average], self.ranked(self._size, [*map(self._as_scored, among)]))
+
+    def _improves(self, allowance: float, one: Average, on: Average) -> bool:
+        self._score_within(allowance, [one])
+        return one != on and self._ranked([on, one])[:1] == [self._as_scored(one)]
 
     def _last_few(self, line: Timeline) -> Average:
         return line.window(*line.clipped(line.last + 1 - _LAST_FEW, line.last))
@@ -121,136 +120,111 @@ class CheckpointSearch(Search):
     def _baselines(self) -> dict[Role, Candidate]:
         roles: dict[Role, Candidate] = {}
         for line in self.timelines[:1] if self._soup else self.timelines:
-            if line.last and not line.is_tracked and not line.snapshots.structure.refusal:
+            if line.mixes and not line.is_tracked:
                 title = f"mean of the last {min(_LAST_FEW, line.last + 1)}"
-                roles[Role(Kind.BASELINE, title)] = replace(self._last_few(line), recomputed=self._recompute)
-        if self._pool.reaches_base and self._most > 1:
+                roles[Role(Kind.BASELINE, title)] = self._as_scored(self._last_few(line))
+        if self._pool.reaches_base and self._size > 1:
             roles[BASE] = replace(self.timelines[0].single(0), strength=0.0)
+        for one in self._ranked():
+            if one.point.length == PLAIN and one.strength == 1 and not one.recomputed:
+                roles.setdefault(BEST, one)
         return roles
 
-    def _entrants(self) -> list[Average]:
-        """The best of each shape, then the second best, and so on. Near twins would share their luck."""
-        ranked, seen = self._ranked(), Counter[str]()
-        best, turns = ranked[0], {}
-        for one in ranked:
-            turns[one] = seen[_shape(one)]
-            seen[_shape(one)] += 1
-        ranked.sort(key=lambda one: (one != best and one not in self._widest.values(), turns[one]))
-        if not self._recompute:
-            return ranked
-        again = [replace(one, recomputed=True) for one in ranked[:RECOMPUTED_LEADERS]]
-        self.score(again, self._size)
-        outcomes = self.rounds[self._size]
-        leader = outcomes[self._ranked(again)[0]].score
-        # Averaged statistics stay only where they beat recomputed ones clearly.
-        return self._ranked([*again, *(one for one in ranked if outcomes[one].score.beats(leader))])
+    def _explore_run(self, line: Timeline, share: float) -> None:
+        """Each stage may go on until its part of `share` is used, so it gets what earlier ones left."""
+        start, end = self.spent, self.spent + share
+        order = self._order_singles(start + share * (_SINGLES if line.mixes else _SINGLES_ALONE), line)
+        self.score([self._as_scored(line.single(order[0]))], self._size)
+        if line.mixes:
+            if self._size == 1:  # The final table needs this very score, so the search has it for nothing.
+                self._score_within(end, [self._last_few(line)])
+            first, last = self._walk_windows(start + share * _WINDOWS, line, order[0])
+            if last - first < 2:  # Averaging hardly helps, so it matters which checkpoint is the best.
+                self._score_within(end, map(line.single, (first, last)))
+            self._try_shapes(end, line, first, last)
+            if self._ranked()[0] != line.single(order[0]):
+                self._walk_windows(end, line, order[0])
+                self._greedy_soup(end, line, order)
+        # What is left goes to further checkpoints. They matter most where no average has helped.
+        nearest = sorted(range(line.last + 1), key=lambda place: abs(place - order[0]))
+        self._score_within(end, map(line.single, [*order[:2], *nearest]))
 
-    def _explore_run(self, line: Timeline, trials: float) -> None:
-        """Each stage may go on until its share of `trials` is used, so it gets what earlier ones left."""
-        start = self._count
-        if line.last == 0 or line.snapshots.structure.refusal:
-            self._find_best_single(start + max(1, trials), line, ample=True)
-            return
-        order = self._find_best_single(start + max(1, trials * _SINGLES), line, trials >= _AMPLE_TRIALS)
-        first, last = self._walk_windows(start + trials * _WINDOWS, line, order[0])
-        allowance = start + trials * _SHAPES
-        self._widen(allowance, line, first, last)
-        if last - first < 2:  # Averaging hardly helps, so it matters which checkpoint is the best.
-            order = self._find_best_single(allowance, line, ample=True)
-        self._try_shapes(allowance, line, first, last)
-        allowance = start + trials
-        if not line.is_tracked and len(order) > last - first:
-            self._score_within(allowance, [line.soup(order[: last - first + 1])])
-            self._greedy_soup(allowance, line, order)
-        self._walk_windows(allowance, line, self._find_best_single(allowance, line, ample=True)[0])
-
-    def _find_best_single(self, allowance: float, line: Timeline, ample: bool) -> list[int]:
-        """Places, best first: by the stored figures where the score bears them out, and else by the score."""
-        stored = line.by_stored_figure
-        scored = {place for one, place in self._singles.items() if one.run == line.number}
+    def _order_singles(self, allowance: float, line: Timeline) -> list[int]:
+        """Places, best first: by the stored figures unless the score contradicts them, and else by probes."""
+        size, scored = self._probe_size, dict[Candidate, int]()
 
         def best_after(places: Iterable[int]) -> list[int]:
             for place in places:
-                self._score_within(allowance, [one := line.single(place)])
-                if one in self.rounds[self._size]:
-                    self._singles[one] = place
-                    scored.add(place)
-            latest_first = map(line.single, sorted(scored, reverse=True))
-            return [self._singles[one] for one in self._ranked(latest_first)]
+                one = self._as_scored(line.single(place))
+                if not scored or self._affords(allowance, one, size):
+                    self.score([one], size)
+                    scored[one] = place
+            latest_first = sorted(scored, key=lambda one: -scored[one])
+            return [scored[one] for one in self.ranked(size, latest_first)]
 
-        trusted = stored[: 3 if ample else 1]
-        probes = 1 if stored else 2
-        shares = () if scored else _PROBES[: 2 * probes if ample else probes]
-        order = best_after([line.last, *trusted, *(int(share * line.last) for share in shares)])
-        if stored and order[0] in stored[: max(3, len(stored) // 4)]:
-            return list(dict.fromkeys([order[0], *stored]))
-        while self._count < allowance and (gaps := list(_gaps_beside(order[0], scored))):
-            before, after = max(gaps, key=lambda gap: gap[1] - gap[0])
-            order = best_after([(before + after) // 2])
-            if order[0] == line.last and not ample:
+        if stored := line.by_stored_figure:
+            best_after([stored[0], line.last, stored[len(stored) // 2]])
+            trusted, *others = (self.rounds[size][one] for one in scored)
+            if trusted.value < math.inf and not any(other.score.beats(trusted.score) for other in others):
+                return stored
+        order = best_after([line.last, *(int(share * line.last) for share in _PROBES)])
+        while gaps := list(_gaps_beside(order[0], set(order))):
+            middle = sum(max(gaps, key=lambda gap: gap[1] - gap[0])) // 2
+            order = best_after([middle])
+            if middle not in order:
                 break
         return order
 
     def _walk_windows(self, allowance: float, line: Timeline, best: int) -> tuple[int, int]:
-        """A compass search on the two ends, from a window around the best checkpoint."""
-        reach = max(2, (best + 1) // 2)
-        starts = [(line.last + 1 - _LAST_FEW, line.last), (best - reach, best + reach)]
-        self._score_within(allowance, [line.window(*line.clipped(*ends)) for ends in starts])
-        tried = [one for one in self._ranked() if one in line.windows]
-        first, last = line.windows[tried[0]] if tried else line.clipped(*starts[0])
-        step, moves = max(1, (last - first + 1) // 3), list(_MOVES)
-        while step and self._count < allowance:
+        """A compass search on the two ends, from the best window so far or one around the best checkpoint."""
+        reach = max(2, int((best + 1) * _REACH))
+        for start in (line.clipped(best - reach, best + reach), line.clipped(best - reach, best)):
+            self._score_within(allowance, [line.window(*start)])
+            if self._estimate(self._as_scored(line.window(*start))):  # Else the run may have diverged there.
+                break
+        windows = {self._as_scored(one): ends for one, ends in line.windows.items()}
+        first, last = next((windows[one] for one in self._ranked() if one in windows), start)
+        step = max(1, (last - first + 1) // 2)
+        moves = list(_MOVES_AT_THE_END if last == line.last else _MOVES_INSIDE)
+        while step and self.spent + self._size <= allowance:
+            current = line.window(first, last)
             for move in moves:
                 ends = line.clipped(first + move[0] * step, last + move[1] * step)
-                if ends[0] < ends[1] and self._improves(
-                    allowance, line.window(*ends), line.window(first, last)
-                ):
+                if ends[0] < ends[1] and self._improves(allowance, line.window(*ends), current):
                     first, last = ends
-                    # What helped is tried first again, and in proportion to the new window.
-                    step = max(step, (last - first + 1) // 4)
-                    moves.sort(key=move.__ne__)
+                    step = max(1, min(step, (last - first + 1) // 2))
+                    moves.sort(key=move.__ne__)  # What helped is tried first again.
                     break
             else:
                 step //= 2
         return first, last
 
-    def _widen(self, allowance: float, line: Timeline, first: int, last: int) -> None:
-        """Keep for the race the widest window around this one that is not clearly worse.
-
-        On few examples a narrow window is often ahead by luck, and a wide one is the safer guess.
-        """
-        outcomes, narrow = self.rounds[self._size], line.window(first, last)
-        while narrow in outcomes and outcomes[narrow].score.margin and (first, last) != (0, line.last):
-            step = math.ceil((last - first + 1) / 2)
-            first, last = line.clipped(first - step, last + step)
-            self._score_within(allowance, [wider := line.window(first, last)])
-            if wider not in outcomes or outcomes[narrow].score.beats(outcomes[wider].score):
-                break
-            self._widest[line.number] = wider
-
     def _try_shapes(self, allowance: float, line: Timeline, first: int, last: int) -> None:
-        if not line.is_tracked and last - first > 1:
-            # A tilt gives the earliest checkpoints little weight, so the window may reach further back.
-            longer, leader = max(0, first - (last - first + 1) // 2), None
-            for lead in _LEADS:
-                tilted = line.trend(longer, last, lead)
-                if not self._improves(allowance, tilted, leader or line.window(longer, last)):
-                    break
-                leader = tilted
-        # A power profile's weight is centred earlier than its end by about as much as the window's is.
-        std = line.std_of(first, last)
-        longer_and_later = line.power(_LONGER * std, min(last + 1, line.last))
-        self._score_within(
-            allowance, [line.power(std, last), longer_and_later, line.power(_SHORTER * std, last)]
-        )
+        """A shape gives one end of its window little weight, so the window reaches further on that side."""
+        if line.is_tracked:
+            std = line.std_of(first, last)
+            longer_and_later = line.power(_LONGER * std, min(last + 1, line.last))
+            self._score_within(allowance, [longer_and_later, line.power(_SHORTER * std, last)])
+            return
+        width = last - first + 1
+        if last < line.last:
+            self._score_within(allowance, [line.early(first, min(last + width, line.last))])
+        leader = line.window(first, last)
+        for lead in _LEADS if width > 1 else ():
+            tilted = line.trend(max(0, first - width // 2), last, lead)
+            if not self._improves(allowance, tilted, leader):
+                break
+            leader = tilted
 
     def _greedy_soup(self, allowance: float, line: Timeline, order: Sequence[int]) -> None:
         """Wortsman et al. 2022: from the best down, a checkpoint joins if the mean gets better."""
         members, refused = [order[0]], 0
-        for place in order[1:]:
+        for place in () if line.is_tracked else order[1:]:
             if self._improves(allowance, line.soup([*members, place]), line.soup(members)):
                 members, refused = [*members, place], 0
-            elif (refused := refused + 1) == _PATIENCE:
+            else:
+                refused += 1
+            if refused == _PATIENCE:
                 break
 
     def _soup_runs(self, allowance: float) -> None:
@@ -262,28 +236,57 @@ class CheckpointSearch(Search):
         members = [best]
         self._score_within(allowance, [self._pool.soup_of([best, *others])])
         for one in others:
-            if self._improves(allowance, soup := self._pool.soup_of([*members, one]), best):
+            soup = self._pool.soup_of([*members, one])
+            if self._improves(allowance, soup, best):
                 members, best = [*members, one], soup
 
-    def _walk_strength(self, allowance: float) -> None:
-        """Toward the base is WiSE-FT (Wortsman et al. 2022), and away from it ExPO (Zheng et al. 2024)."""
+    def _blend(self, allowance: float) -> Average:
+        """The leaders in one, each weighed by its chance of being the best; or the best, if that is clear.
+
+        The best of many scores owes some of its lead to luck. A mean of its close rivals owes less.
+        """
         leader = self._ranked()[0]
+        line, best = self.timelines[leader.run], self._estimate(leader)
+        if leader.run == SOUP or line.is_tracked or not line.mixes or not best or not best.margin:
+            return leader
+        rivals = {one: self._estimate(one) for one in self._ranked() if one.run == leader.run}
+        scored = {one: estimate for one, estimate in rivals.items() if estimate}
+        chances = dict(zip(scored, _chances_of_best([*scored.values()]), strict=True))
+        members = {one: chance for one, chance in chances.items() if chance >= _LEAST_CHANCE}
+        if len(members) < 2:
+            return leader
+        blend = self._as_scored(line.blend(members))
+        self._score_within(allowance, [blend])
+        gap = (self._estimate(blend) or Estimate(math.inf)) - best
+        return blend if gap.value <= (gap.margin or 0) / Z95 else leader
+
+    def _walk_strength(self, allowance: float, leader: Average) -> Average:
+        """Toward the base is WiSE-FT (Wortsman et al. 2022), and away from it ExPO (Zheng et al. 2024)."""
         for step in (-_STRENGTH_STEP, _STRENGTH_STEP):
             while 0 < (strength := round(leader.strength + step, 2)) <= _STRONGEST:
-                if not self._improves(allowance, further := replace(leader, strength=strength), leader):
+                further = replace(leader, strength=strength)
+                if not self._improves(allowance, further, leader):
                     break
                 leader = further
+        return leader
+
+    def _settle_statistics(self, allowance: float, choice: Average) -> Average:
+        """It keeps its stored or averaged statistics only where they clearly beat recomputed ones."""
+        kept, recomputed = replace(choice, recomputed=False), replace(choice, recomputed=True)
+        if self.spent + self._size > allowance:
+            return choice
+        self.score([kept, recomputed], self._size)
+        outcomes = self.rounds[self._size]
+        return kept if outcomes[kept].score.beats(outcomes[recomputed].score) else recomputed
 
 
-def _shape(one: Average) -> str:
-    length = one.point.length
-    return length.name if isinstance(length, MixedProfile) else type(length).__name__
-
-
-def _is_tie(outcome: Outcome, leader: Outcome) -> bool:
-    """Whether it is at most a standard error behind."""
-    gap = outcome.score - leader.score
-    return gap.value <= (gap.margin or 0) / Z95
+def _chances_of_best(estimates: Sequence[Estimate]) -> np.ndarray:
+    """How often each would be the lowest on other examples of the same kind."""
+    influences = np.array([estimate.influence for estimate in estimates])
+    noise = np.atleast_2d(np.cov(influences)) * _DOUBT**2 / influences.shape[1]
+    values = [estimate.value for estimate in estimates]
+    draws = np.random.default_rng(0).multivariate_normal(values, noise, _RESAMPLES, check_valid="ignore")
+    return np.bincount(draws.argmin(1), minlength=len(estimates)) / _RESAMPLES
 
 
 def _gaps_beside(place: int, scored: set[int]) -> Iterator[tuple[int, int]]:

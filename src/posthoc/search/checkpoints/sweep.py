@@ -24,7 +24,7 @@ from posthoc.search.checkpoints.baselines import contradiction, shipped_anyway
 from posthoc.search.checkpoints.inputs import STATISTICS, find_form, open_run, open_soup
 from posthoc.search.checkpoints.notes import describe_checkpoints
 from posthoc.search.checkpoints.pool import SOUP, Average, Pool
-from posthoc.search.checkpoints.search import RECOMPUTED_LEADERS, CheckpointSearch
+from posthoc.search.checkpoints.search import CheckpointSearch
 from posthoc.search.checkpoints.timeline import timelines_of
 from posthoc.search.driver import drive
 from posthoc.search.engine import Budget
@@ -43,6 +43,7 @@ __all__ = ["sweep_checkpoints"]
 
 Name = str | os.PathLike[str]
 DEFAULT_PASSES, _FEWEST_PASSES = 15, 5
+_SHORT_RUN_PASSES = 8
 _JUDGED = 6
 """The search's choice, the baselines and the written winner, which the budget keeps room for."""
 _PICTURED_SHARES = (0, 1 / 4, 1 / 2, 3 / 4)
@@ -93,7 +94,7 @@ def sweep_checkpoints(
         lm_eval: Tasks of lm-evaluation-harness, by their names or their YAML files.
         maximize: Whether a higher value of `score` or `command` is better.
         base: The model that a fine-tune started from, or that an adapter goes on.
-        passes: The budget, in passes over the validation data. By default 15 for each run.
+        passes: The budget, in passes over the validation data. By default 8 to 15 for each run.
         recompute: Takes a state dict, and returns it with BatchNorm's statistics measured again.
         reading: How to read the folder, as for `reconstruct`: `prefix`, `key`, `step_pattern` and so on.
     """
@@ -141,7 +142,7 @@ class CheckpointSweep(ScoredSweep[Average]):
     ) -> None:
         """`open_score` is given one of the checkpoints."""
         self.runs, self.base, self.soup, self._open_score = runs, base, soup, open_score
-        self._most_passes = passes or DEFAULT_PASSES * len(runs)
+        self._passes = passes
         self.name = runs[-1].folder.resolve().name
         self.inputs = [path for run in runs for path in run.paths]
         self.inputs += [path for run in runs for one in run.baselines for path in one.snapshot.paths]
@@ -160,6 +161,14 @@ class CheckpointSweep(ScoredSweep[Average]):
     def recomputes(self) -> bool:
         return self.score.statistics_cost is not None and self.pool.has_statistics
 
+    @property
+    def _most_passes(self) -> float:
+        """By default a quarter of what it takes by hand to try each checkpoint, each last k and a soup."""
+        if self._passes or self.score.examples is None:
+            return self._passes or DEFAULT_PASSES * len(self.runs)
+        by_hand = [3 * (len(run.times) - 1) for run in self.runs]
+        return sum(min(max(passes // 4, _SHORT_RUN_PASSES), DEFAULT_PASSES) for passes in by_hand)
+
     def cost(self) -> str:
         count = sum(len(run.snapshots) for run in self.pool.runs)
         check = ", and one more to check the written winner" if self.scratch and not self.judged else ""
@@ -175,8 +184,10 @@ class CheckpointSweep(ScoredSweep[Average]):
         if score.examples is None:
             return budget_for(score, int(self._most_passes))
         judging = _JUDGED * (score.examples - score.searched)
-        statistics = (RECOMPUTED_LEADERS + 1) * (score.statistics_cost or 0) if self.recomputes else 0
-        left = int(self._most_passes * score.examples) - judging - statistics
+        left = int(self._most_passes * score.examples) - judging
+        if self.recomputes:  # Each mean then reads examples for its statistics too, as may two baselines.
+            statistics = score.statistics_cost or 0
+            left = (left - 2 * statistics) * score.searched // (score.searched + statistics)
         return budget_for(score, max(left, 3 * score.searched))
 
     def search(self) -> Shortlist[Average]:
@@ -220,6 +231,7 @@ class CheckpointSweep(ScoredSweep[Average]):
 
     def write(self, winner: Average, path: Path) -> None:
         self._recompute(winner)  # A resumed sweep has not done that yet.
+        self.score.close()  # The winner's tensors may need the memory that its model has.
         self.pool.write(winner, path)
         self.pool.check_unchanged(winner)
         self.score.complete(path)

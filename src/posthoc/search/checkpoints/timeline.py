@@ -1,7 +1,8 @@
 """The candidates that one run offers, by the places of its checkpoints."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -40,6 +41,11 @@ class Timeline:
     @property
     def last(self) -> int:
         return len(self.times) - 1
+
+    @property
+    def mixes(self) -> bool:
+        """Whether it has any average to offer."""
+        return self.last > 0 and not self.snapshots.structure.refusal
 
     def _when(self, *times: int, joint: str = ", ") -> str:
         unit, numbers = self.snapshots.unit, joint.join(map(str, times))
@@ -94,6 +100,29 @@ class Timeline:
         shares = 1 / len(times) + lead * offsets[-1] * offsets / (offsets @ offsets)
         profile = MixedProfile(tuple(zip(times, shares, strict=True)), "tilted mean")
         return self._made(profile, times[-1], f"mean of {self._span(times)}, tilted by {lead:g}")
+
+    def early(self, first: int, last: int) -> Average:
+        """A window's checkpoints as a rate that decays like 1 - sqrt(x) would weigh them (WSM, 2025).
+
+        The first weighs most, which suits a run that has begun to overfit.
+        """
+        times = self.times[first : last + 1]
+        shares = np.diff(np.sqrt(np.linspace(0, 1, len(times) + 1)))
+        profile = MixedProfile(tuple(zip(times, shares, strict=True)), "early mean")
+        return self._made(profile, times[-1], f"mean of {self._span(times)}, leaning early")
+
+    def blend(self, members: Mapping[Average, float]) -> Average:
+        """Several candidates of this run in one, each in proportion to its number."""
+        total = sum(members.values())
+        shares: dict[int, float] = defaultdict(float)
+        for one, share in members.items():
+            with quietly():
+                (target,) = self.snapshots.targets([one.point.length], one.point.at)
+            for snapshot, coefficient in target.coefficients.items():
+                shares[snapshot.time] += share / total * coefficient
+        times = sorted(shares)
+        profile = MixedProfile(tuple((time, shares[time]) for time in times), "blend")
+        return self._made(profile, times[-1], f"blend of {self._span(times)}")
 
     def soup(self, places: Collection[int]) -> Average:
         if max(places) - min(places) == len(places) - 1:

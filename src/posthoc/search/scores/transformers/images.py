@@ -57,7 +57,7 @@ class ImageClassifierScore(ClassScore):
                 f"{data} should hold at least {FEWEST_EXAMPLES} images, in a folder for each class."
             )
         self._outputs = torch.tensor(outputs_for(self._images.spec.classes, self._models.config, data))
-        self.statistics_cost = min(_STATISTICS_IMAGES, self.searched)
+        self.statistics_cost = min(_STATISTICS_IMAGES, self.searched // 2)
         self.data = f"{data}: {self.examples:,} images in {len(self._images.spec.classes)} classes"
         preparation = self._processor.to_dict()
         self.identity = [

@@ -85,7 +85,7 @@ class TrainerScore(Score):
             with torch.random.fork_rng(
                 range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
             ):
-                _seed(0)
+                _seed(trainer.args.seed)
                 yield
             trainer.log({})  # TRL gathers figures from each batch until the next log.
         finally:
