@@ -24,6 +24,7 @@ from posthoc.data.sources import Data, open_data
 from posthoc.data.stream import Stream
 from posthoc.errors import PosthocError, warn
 from posthoc.families.importing import Source
+from posthoc.families.pipelines.opening import opens_as_pipeline
 from posthoc.launch.folder import claim_existing, claim_new, run_name, store_frozen, store_length
 from posthoc.launch.pace import Forecast, Pace
 from posthoc.launch.rehearsal import seconds_a_sample
@@ -75,6 +76,14 @@ def train(
     return Launch.read(recipe, overrides, allowance).train_and_sweep(None if out is None else Path(out), show)
 
 
+def _for_its_teacher(config: RunConfig) -> RunConfig:
+    """`distill` takes a diffusers pipeline too, which has a task of its own."""
+    teacher = config.model.get("teacher")
+    if config.task == "distill" and teacher and opens_as_pipeline(str(teacher)):
+        return config.model_copy(update={"task": "distill-pipeline"})
+    return config
+
+
 @dataclass
 class Launch:
     name: str
@@ -93,7 +102,7 @@ class Launch:
         path = config_path(recipe)
         # A run's own config.yaml finds the copies of its code in source/.
         importer = Importer([path.parent, Path.cwd(), path.parent / "source"])
-        config = RunConfig.parse(load_values(path, overrides))
+        config = _for_its_teacher(RunConfig.parse(load_values(path, overrides)))
         chosen, beside = chosen_keys(path, overrides), RunFolder(path.parent)
         config = config.without_leftovers(importer, chosen).completed(importer)
         check_trackers(config.log)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
+from functools import partial
 
 import numpy as np
 import torch
@@ -42,6 +43,9 @@ class _OneStep:
 
 class PipelineDenoiser:
     """States are data + sigma * noise, channels first. Each has a prompt, unless the pipeline takes none."""
+
+    learns = False
+    """Whether `predict` keeps gradients."""
 
     def __init__(self, drawer: Drawer, settings: DrawSettings, batch: int = 1) -> None:
         self.drawer, self.batch = drawer, batch
@@ -144,12 +148,18 @@ class PipelineDenoiser:
         def ask(part: slice) -> _OneStep:
             path = _OneStep(x[part])
             with suppress(Stop):
-                self._run(range(len(path.x)), prompts and prompts[part], Step(level, guided), lambda _: path)
+                begin = partial(self._entered, path)
+                self._run(range(len(path.x)), prompts and prompts[part], Step(level, guided), begin)
             return path
 
         answers = self._in_batches(len(x), ask)
         weaker = [answer.weaker for answer in answers if answer.weaker is not None]
         return torch.cat([answer.main for answer in answers]), torch.cat(weaker) if weaker else None
+
+    def _entered(self, step: _OneStep, noise: Tensor) -> _OneStep:
+        if self.learns:  # Within the pipeline's own no_grad, which puts the mode back when it ends.
+            torch.set_grad_enabled(True)
+        return step
 
     def decode(self, x: Tensor, prompts: Sequence[str] | None = None) -> Tensor:
         """uint8 pictures of clean states. A pipeline decodes only after a step, so each costs a call."""

@@ -9,7 +9,7 @@ from tiny import DIGITS, LOOP, STUDENT, assert_same, checkpoint, toy, train
 import posthoc
 from posthoc.ema.point import BASE, Point
 from posthoc.errors import PosthocWarning
-from posthoc.families.diffusion.distill_loss import clipped, log_contrast, student_sigmas
+from posthoc.families.distillation.loss import clipped, log_contrast, student_sigmas
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.open import open_run
 from posthoc.report.record import CHOICE, Kind, Role

@@ -4,7 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 _WINDOW = 3
 """The edge of the patches whose contrast is compared."""
@@ -44,3 +44,18 @@ def log_contrast(x: Tensor) -> Tensor:
     differences = torch.cat([x - x.roll(1, dim) for dim in (2, 3)], dim=1)
     energy = F.avg_pool2d(differences.square(), _WINDOW, stride=1, padding=_WINDOW // 2)
     return ((energy + _SMOOTHING).sqrt() + _FAINTEST).log()
+
+
+def student_loss(x: Tensor, target: Tensor, contrast: float, is_pixels: bool) -> tuple[Tensor, Tensor]:
+    """For each sample, the loss to train on, and the distance from the teacher's picture alone."""
+    if is_pixels:
+        x, target = clipped(x, target)
+    error = distance(x, target)
+    return error + contrast * distance(log_contrast(x), log_contrast(target)), error
+
+
+def weight_size(network: nn.Module) -> float:
+    """The root mean square of its weights, which the learning rate follows."""
+    weights = [weight.detach() for weight in network.parameters()]
+    squares = sum(float(weight.float().square().sum()) for weight in weights)
+    return math.sqrt(squares / sum(weight.numel() for weight in weights))

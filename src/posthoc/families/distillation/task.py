@@ -13,8 +13,8 @@ from posthoc.data.encoded import Generated
 from posthoc.data.sources import Data
 from posthoc.data.types import Batch, Dataset, DataSpec
 from posthoc.errors import PosthocError, warn
-from posthoc.families.diffusion.distill_loss import clipped, distance, log_contrast, student_sigmas
 from posthoc.families.diffusion.task import Diffusion
+from posthoc.families.distillation.loss import student_loss, student_sigmas, weight_size
 from posthoc.limits import MAX_SAMPLES
 from posthoc.methods.editing import Edit, on_levels
 from posthoc.methods.pixels import check_finite
@@ -71,7 +71,10 @@ def _denoising(model: Model, name: str) -> Diffusion:
     if model.then:
         raise PosthocError(f"{name} is a chain of models. Distil each of its stages alone.")
     if not isinstance(model.task, Diffusion):
-        raise PosthocError(f"{name} cannot be a teacher: that takes a model of the diffusion task.")
+        raise PosthocError(
+            f"{name} cannot be a teacher: that takes a model of the diffusion task, or a diffusers "
+            "pipeline's own folder. Export a fine-tune with --to diffusers first."
+        )
     return model.task
 
 
@@ -132,14 +135,12 @@ class Distill(Task, DrawsFromNoise, HasTeacher, SizedBySettings):
 
     def _facts_of(self, teacher: Model) -> StudentFacts:
         settings: Any = teacher.settings
-        weights = [weight.detach() for weight in teacher.task.main.parameters()]
-        squares = sum(float(weight.float().square().sum()) for weight in weights)
+        sample = settings.model_dump(mode="json", exclude={*settings.added})
         return StudentFacts(
             teacher_hash=teacher.fingerprint(),
-            blueprint=teacher.blueprint
-            | {"sample": settings.model_dump(mode="json", exclude={*settings.added})},
+            blueprint=teacher.blueprint | {"sample": sample},
             sigmas=tuple(student_sigmas(self.model.calls, settings.sigmas()[0], self.model.middle_sigma)),
-            weight_size=(squares / sum(weight.numel() for weight in weights)) ** 0.5,
+            weight_size=weight_size(teacher.task.main),
         )
 
     def _check_data(self, drawn: DataSpec) -> None:
@@ -217,11 +218,9 @@ class Distill(Task, DrawsFromNoise, HasTeacher, SizedBySettings):
         self.main.eval()
         start = Noise(batch["noise"]).normal("start", *self.student.shape)
         x, target = self._generate(start, batch), batch["target"].float()
-        if not self.student.latents:
-            x, target = clipped(x, target)
-        error = distance(x, target)
+        loss, error = student_loss(x, target, self.objective.contrast, is_pixels=not self.student.latents)
         step.log("error", error)
-        return error + self.objective.contrast * distance(log_contrast(x), log_contrast(target))
+        return loss
 
     @property
     def has_held_out_loss(self) -> bool:
