@@ -13,7 +13,13 @@ from posthoc.methods.solvers import euler
 
 def arguments(runs, kind, *more):
     base, images = saved(runs, kind)
-    sizes = ["model.calls=2", "model.teacher_settings.steps=4", "loss.pairs=32", "train.samples=64"]
+    sizes = [
+        "model.calls=2",
+        "model.teacher_settings.steps=4",
+        "loss.pairs=32",
+        "data.resolution=8",
+        "train.samples=64",
+    ]
     return ["distill", *LOOP, *sizes, f"model.teacher={base}", f"data.path={images}", *more]
 
 
