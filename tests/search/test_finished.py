@@ -124,7 +124,7 @@ def test_real_pictures_and_the_users_prompts_judge_when_given(cli, runs, tmp_pat
         (["--calls", "32"], "the teacher"),
         (["scheduler=ddim"], "chooses the sampler"),
         (["guidance=3"], "takes no guidance_scale"),
-        (["--metric", "kid"], "is a pipeline"),
+        (["--metric", "kid"], "is a finished model"),
     ],
 )
 def test_a_sweep_that_cannot_be_made_is_refused(cli, runs, tmp_path, more, message):

@@ -204,10 +204,17 @@ def _sweep_loras(asked: _Asked) -> dict[str, Any]:
 
 
 def _is_pipeline(asked: _Asked) -> bool:
-    """A trainer's folder may be a pipeline too, and is then told by its flags."""
+    """Or another finished model. A trainer's folder may be a pipeline too, and is then told by its flags."""
     if not asked.flags.keys() <= _FOR_RUNS | {"steps", "guidance", "changes"}:
         return False
+    from posthoc.models.run import is_run
+    from posthoc.tasks.model_folder import is_model_folder
+
     path = Path(asked.path).expanduser()
+    if is_run(path):
+        return False
+    if is_model_folder(path) or is_model_folder(path / "best") or path.suffix == ".pkl":
+        return True
     if path.is_dir() and not (path / "model_index.json").is_file():
         return False
     from posthoc.families.pipelines.opening import opens_as_pipeline
@@ -217,7 +224,7 @@ def _is_pipeline(asked: _Asked) -> bool:
 
 def _sweep_pipeline(asked: _Asked) -> dict[str, Any]:
     if asked.out is None:
-        raise PosthocError(f"{asked.path} is a pipeline. Give --out DIR for its sweep's results.")
+        raise PosthocError(f"{asked.path} is a finished model. Give --out DIR for its sweep's results.")
     from posthoc.config.files import parse_override
     from posthoc.search.finished.sweep import sweep_pipeline
 
@@ -257,7 +264,7 @@ _FOR_LORAS = (
 _FOR_CHECKPOINTS = {str(option.name) for option in command.params} - _FOR_RUNS - _ONLY_FOR_LORAS | {"metric"}
 _FOR_PIPELINES = _FOR_RUNS - {"metric"} | {"steps", "guidance", "changes"}
 _KINDS = (
-    _Kind("a pipeline", "diffusers pipelines", _is_pipeline, _FOR_PIPELINES, _sweep_pipeline),
+    _Kind("a finished model", "pipelines and model folders", _is_pipeline, _FOR_PIPELINES, _sweep_pipeline),
     _Kind("a run", "posthoc's and EDM2's runs", _is_run, _FOR_RUNS, _sweep_run),
     _Kind("judged by its pictures", "LoRAs", _is_judged_by_pictures, _FOR_LORAS, _sweep_loras),
     _Kind("not a run", "other trainers' checkpoints", lambda _: True, _FOR_CHECKPOINTS, _sweep_checkpoints),

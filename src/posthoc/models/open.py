@@ -139,11 +139,11 @@ def open_run(path: Name, overrides: Overrides = (), device: str = "auto") -> Sto
 
 def _within(source: Source, calls: int, device: torch.device) -> Model:
     record = config_in(source.path, RunFolder(source.path).sweep.name)
-    if "without_our_code" in record:  # A pipeline's sweep has one cost.
+    if "teacher" in record:  # A finished model's sweep has one cost.
         model = open_source(source)
         if model.calls > calls:
             raise PosthocError(
-                f"this sweep's sampler costs {model.calls} calls. Sweep the pipeline with --calls {calls}."
+                f"this sweep's sampler costs {model.calls} calls. Sweep the model with --calls {calls}."
             )
         return model
     curve = Curve.read(RunFolder(source.path).sweep)

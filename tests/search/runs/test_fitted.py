@@ -83,3 +83,17 @@ def test_a_fitted_sampler_is_in_the_program(cli, fitted, tmp_path):
         "no pixel differs"
         in cli("export", tmp_path / "model", "--to", "onnx", "--out", tmp_path / "a.onnx").ok().err
     )
+
+
+def test_a_model_folder_is_swept_with_no_data(cli, teacher, tmp_path):
+    teacher.save(model := tmp_path / "model")
+    out = tmp_path / "out"
+    record = json.loads(cli("sweep", model, "--calls", 3, "--out", out, "--budget", 600, "--json").ok().out)
+    winner, seeds = posthoc.load(out, calls=3), range(record["winner"]["samples"])
+    assert passes_of(winner) == record["winner"]["calls"] == 3 and winner.settings.fitted
+    apart = (from_pixels(winner.sample(seeds)) - from_pixels(teacher.sample(seeds))).square().mean().sqrt()
+    assert record["winner"]["apart"] == pytest.approx(float(apart), rel=1e-3)
+    cli("sample", out, "--calls", 2, "--grid", tmp_path / "a.png").refused("--calls 2")
+    cli("sweep", model, "--calls", 3).refused("--out")
+    cli("sweep", model, "--calls", 16, "--out", tmp_path / "other").refused("steps=N")
+    cli("sweep", model, "--calls", 2, "--out", model).refused("holds a model")

@@ -1,6 +1,6 @@
 """Fitting samplers of few calls to one of our denoising models, as its own sampler draws."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
 
@@ -48,7 +48,7 @@ class SamplerFitting:
             for part in self._parts
         ]
         self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape))
-        self._is_pixels = task.latents is None
+        self._task = task
 
     def predict(self, x: Tensor, sigma: float, guided: bool) -> tuple[Tensor, Tensor | None]:
         """For all the seeds, a batch at a time."""
@@ -72,9 +72,21 @@ class SamplerFitting:
         # It is not clipped: what goes past black is what keeps a background clean.
         return Teacher.of(noise, visited, final)
 
-    def samplers(self, calls: int, trials: float) -> list[Fitted]:
-        """A few of at most `calls` calls for a judge to choose among. The first is nearest to the teacher."""
-        found = search_fit(self.predict, self.teacher, calls, self.settings.guidance != 1, trials)
+    def pictures(self, final: Tensor) -> Tensor:
+        """uint8, as a sampler with these results would deliver them."""
+        return self._task.decode(
+            final * (self._stretch(final) * self.settings.contrast), self.settings.vae
+        ).cpu()
+
+    def samplers(
+        self, calls: int, trials: float, judge: Callable[[Tensor], float] | None = None
+    ) -> list[Fitted]:
+        """A few of at most `calls` calls to choose among.
+
+        The first is the nearest to the teacher, or the one whose pictures `judge` scores lowest.
+        """
+        by_results = (lambda final: judge(self.pictures(final))) if judge else None
+        found = search_fit(self.predict, self.teacher, calls, self.settings.guidance != 1, trials, by_results)
         nearest = fit(self.predict, self.teacher, found[0].plan)
         plans = [_sharper(nearest.plan, factor) for factor in _SHARPER]
         # More guidance keeps to the class better, which the distance hardly shows.
@@ -88,7 +100,7 @@ class SamplerFitting:
 
         Any error of the fit would otherwise show as grain on a plain background.
         """
-        if not self._is_pixels:
+        if self._task.latents:
             return 1.0
         contrast = self.settings.contrast
         share = float((self.teacher.final.abs() * contrast >= 1).float().mean())

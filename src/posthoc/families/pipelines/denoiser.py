@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
 from functools import partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch

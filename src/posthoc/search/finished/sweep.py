@@ -5,15 +5,13 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from markupsafe import Markup
 
 from posthoc import distributed, invocation, progress
-from posthoc.config.scoring import find_features
-from posthoc.config.targets import Importer
 from posthoc.data.prompts import read_prompts
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.denoiser import PipelineDenoiser
@@ -22,27 +20,22 @@ from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.stock import WITH_LEVELS
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.methods.pixels import NotFinite
-from posthoc.metrics.features.default import judge_for
-from posthoc.metrics.features.table import FeatureChoice, spec_of
-from posthoc.metrics.reference import is_statistics, reference_of, stored_reference
 from posthoc.models.open import load
 from posthoc.report.record import CHOICE, Kind, Record, Role
 from posthoc.report.sections import Gallery, Sections
-from posthoc.scoring.evaluation import open_images
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.driver import drive
 from posthoc.search.finished.budget import USUAL_MINUTES, Costs, affordable, seconds_of
-from posthoc.search.finished.likeness import Likeness
+from posthoc.search.finished.own_model import ModelSweep, is_own_model
 from posthoc.search.finished.prompts import BUILT_IN, Prompts
+from posthoc.search.finished.request import Name, Request, likeness_for
 from posthoc.search.finished.strategy import Strategy, stock_names
 from posthoc.search.finished.studio import Sampler, Studio
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
 from posthoc.units import format_calls, format_seconds, parse_count
 
-Name = str | os.PathLike[str]
 USUAL_STEPS = 8
-_REAL_IMAGES = 3000
 _SHOWN, _TIMED = 8, 16
 _NO_SAMPLER = {"fitted": None, "wiring": None, "levels": None, "scheduler": None, "steps": None}
 _LEVELS = Role(Kind.BASELINE, "stock scheduler, searched levels")
@@ -51,22 +44,6 @@ _TERMS = {
     "fitted": "A sampler whose weights were fitted to this model. The numbers are its steps' noise levels.",
     "own": "The scheduler that the pipeline comes with.",
 }
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `sweep_pipeline`."""
-
-    pipeline: str
-    calls: int | None
-    prompts: Name | Sequence[str] | None
-    ref: str | None
-    minutes: float | None
-    budget: int | None
-    features: Any
-    feature_size: int | None
-    device: str
-    settings: dict[str, Any]
 
 
 class PipelineSweep(Sweep[Sampler]):
@@ -101,23 +78,6 @@ class PipelineSweep(Sweep[Sampler]):
         )
         return model.with_settings(steps=None, prompts=self.prompts.confirming), settings.steps
 
-    def _likeness(self, model: Model, picture: Any) -> Likeness:
-        request, spec = self.request, spec_of(picture.shape[1:])
-        features = find_features(request.features, Importer([Path.cwd()]))
-        choice = FeatureChoice(features, request.feature_size, None, model.task.device)
-        if request.ref and is_statistics(request.ref):
-            likeness = Likeness(*stored_reference(request.ref, choice, picture))
-            if likeness.real and likeness.real.features is None:
-                raise PosthocError(
-                    f"{request.ref} holds only moments. Give the pictures themselves as --ref."
-                )
-            return likeness
-        extractor = judge_for(spec, choice)
-        if not request.ref:
-            return Likeness(extractor)
-        real = open_images(request.ref, (spec.height, spec.width), spec.frames)
-        return Likeness(extractor, reference_of(real, extractor, _REAL_IMAGES))
-
     def prepare(self, work: Workplace) -> None:
         model, teacher_steps = self._open()
         task, self.settings = cast(PipelineTask, model.task), cast(DrawSettings, model.settings)
@@ -127,7 +87,7 @@ class PipelineSweep(Sweep[Sampler]):
             levels = denoiser.teacher_levels(teacher_steps)
             picture = denoiser.decode(denoiser.noise([0]))
         self.calls = self._calls(denoiser, len(levels) - 1)
-        likeness = self._likeness(model, picture)
+        likeness = likeness_for(self.request, model, picture)
         self.metric, self.figures = likeness.columns()
         identity = [task.opened.identity, self.settings.model_dump(), vars(self.prompts), levels]
         identity += [model.precision, task.device.type, likeness.extractor.record, model.blueprint["model"]]
@@ -342,10 +302,11 @@ def sweep_pipeline(
     `pipeline` is a folder, a name on the Hub or a single file. `prompts` is a file or a list, and `ref` real
     pictures to score against. The sweep sizes itself to `minutes`, or to a `budget` of pictures. `settings`
     are those of sampling, such as `guidance` and `height`; `steps` is the teacher's.
+    One of posthoc's own model folders, or a pickle of EDM or EDM2, may take the pipeline's place.
     Writes best/, sweep.json and report.html into `out`, and returns the content of sweep.json.
     """
     if distributed.world_size() > 1:
-        raise PosthocError("a pipeline is swept by one process. Start it without torchrun.")
+        raise PosthocError("a finished model is swept by one process. Start it without torchrun.")
     if minutes is not None and budget is not None:
         raise PosthocError("give --minutes or --budget, not both.")
     pictures = None if budget is None else parse_count(budget)
@@ -357,4 +318,5 @@ def sweep_pipeline(
         os.fspath(pipeline), calls, prompts, real, minutes, pictures, features, feature_size, device, settings
     )
     with progress.shown(show):
-        return drive(PipelineSweep(request), Path(out)).dump()
+        kind = ModelSweep if is_own_model(request.pipeline) else PipelineSweep
+        return drive(kind(request), Path(out)).dump()
