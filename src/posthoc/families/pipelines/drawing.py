@@ -45,6 +45,8 @@ class Drawer:
         self.parameters = inspect.signature(type(pipe).__call__).parameters
         self._encoded: dict[str, Any] = {}
         self.offloads = False
+        self.gives_latents = False
+        """Whether the caller decodes."""
         pipe.set_progress_bar_config(disable=True)
 
     @property
@@ -191,8 +193,11 @@ class Drawer:
         else:
             arguments["batch_size"] = len(seeds)
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        arguments |= {"generator": generators, "output_type": "latent" if self.gives_latents else "np"}
         with _explained(self.pipe), self._encoding_once(), self._sized(settings), _quietly():
-            drawn = self.pipe(**arguments, generator=generators, output_type="np", return_dict=False)[0]
+            drawn = self.pipe(**arguments, return_dict=False)[0]
+        if self.gives_latents:
+            return drawn
         pixels = torch.as_tensor(drawn).movedim(-1, 1)
         check_finite(pixels)
         return (pixels.float() * 255).round().to(torch.uint8).contiguous()

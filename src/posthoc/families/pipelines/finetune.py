@@ -18,13 +18,14 @@ from posthoc.families.pipelines.adapters.trained import (
     merged_state,
     scaled_lora,
 )
-from posthoc.families.pipelines.ddpm import pipeline_noise, scheduler_sample
+from posthoc.families.pipelines.assembled import as_arguments, assembled
 from posthoc.families.pipelines.files import library
 from posthoc.families.pipelines.kinds.base import Text
+from posthoc.families.pipelines.part_way import pipeline_noise, unpacked
 from posthoc.families.pipelines.pipeline import Pipeline
+from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.text_to_image import TextToImage
-from posthoc.methods.guidance import guide_by_conditions
-from posthoc.methods.pixels import from_pixels, to_pixels
+from posthoc.methods.pixels import from_pixels
 from posthoc.schema import Location, Section
 from posthoc.seeding import Noise
 from posthoc.storage.hashing import weights_fingerprint
@@ -227,14 +228,14 @@ class Finetune(Task, DrawsOwnNoise, Scalable):
     def scheduler(self, settings: FinetuneSettings) -> Any:
         return self.pipeline.scheduler(SCHEDULERS[settings.scheduler or self.family.schedulers[0]])
 
-    def _negative_weight(self, settings: FinetuneSettings) -> float:
-        return 0.0 if self.family.distilled else 1 - (self.completed(settings).guidance or 1)
-
     def calls(self, settings: FinetuneSettings) -> int:
-        # Some schedulers, such as PNDM and Heun's, visit a step more than once.
-        scheduler = self.scheduler(self.completed(settings))
-        scheduler.set_timesteps(**self.family.timetable(scheduler, settings.steps, self.shape))
-        return len(scheduler.timesteps) * (2 if self._negative_weight(settings) else 1)
+        settings, steps = self.completed(settings), settings.steps
+        if self.family.prediction != "flow":
+            # Some schedulers, such as PNDM and Heun's, visit a step more than once.
+            scheduler = self.scheduler(settings)
+            scheduler.set_timesteps(steps)
+            steps = len(scheduler.timesteps)
+        return steps * (1 if self.family.distilled or settings.guidance == 1 else 2)
 
     def search_space(self) -> SearchSpace:
         space: dict[str, Any] = {}
@@ -279,24 +280,16 @@ class Finetune(Task, DrawsOwnNoise, Scalable):
         return text
 
     def start_noise(self, seeds: Sequence[int]) -> Tensor:
-        return pipeline_noise(seeds, self.shape)[0]
+        return pipeline_noise(seeds, self.shape)
 
     def sample(self, seeds: Sequence[int], condition: Batch, settings: FinetuneSettings) -> Tensor:
         settings = self.completed(settings)
-        text, rows = self._features(seeds, condition, settings), torch.arange(len(seeds), device=self.device)
-        negative = (self._negative_weight(settings), torch.full_like(rows, len(seeds)))
-
-        def guided(x: Tensor, time: Tensor) -> Tensor:
-            def predict(x: Tensor, rows: Tensor | None) -> Tensor:
-                chosen = {key: features[rows] for key, features in text.items()}
-                return self.predict(x, time, chosen, settings.guidance or 1.0)
-
-            return guide_by_conditions(predict, x, rows, negative)
-
-        scheduler = self.scheduler(settings)
-        timetable = self.family.timetable(scheduler, settings.steps, self.shape)
-        noise = condition.get("start")
+        text = as_arguments(self._features(seeds, condition, settings))
+        vae = self.text.vae_on(self.device).model if self.text else None
+        drawer = assembled(self.pipeline, self.main, self._dtype, vae)
+        chosen = settings.model_dump(include={"scheduler", "steps", "guidance"})
+        drawing = DrawSettings(**chosen, height=self.spec.height, width=self.spec.width)
         edit = edit_of(condition, self.text.encode if self.text else from_pixels, self.device)
         with self.scaled(settings):
-            x = scheduler_sample(guided, scheduler, timetable, seeds, self.shape, self.device, noise, edit)
-        return pasted(self.text.decode(x) if self.text else to_pixels(x), condition)
+            drawn = drawer.draw(seeds, text or None, drawing, condition.get("start"), edit)
+        return pasted(self.text.decode(unpacked(drawn, self.shape)) if self.text else drawn, condition)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from posthoc.methods.editing import Edit
+
+
+def pipeline_noise(seeds: Sequence[int], shape: Sequence[int]) -> Tensor:
+    """What a pipeline draws from `torch.Generator().manual_seed(seed)`."""
+    return torch.stack([torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds])
+
+
+def unpacked(latents: Tensor, shape: Sequence[int]) -> Tensor:
+    """A pipeline's latents, each of `shape` (C, H, W)."""
+    if latents.ndim == 4:
+        return latents
+    return F.pixel_shuffle(latents.transpose(1, 2).unflatten(2, (shape[1] // 2, -1)), 2)
 
 
 def _laid_out(x: Tensor, like: Tensor) -> Tensor:

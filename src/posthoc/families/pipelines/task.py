@@ -8,10 +8,10 @@ from torch import Tensor
 
 from posthoc.data.types import Batch, DataSpec
 from posthoc.errors import PosthocError
-from posthoc.families.pipelines.ddpm import pipeline_noise
 from posthoc.families.pipelines.drawing import Drawer
 from posthoc.families.pipelines.kinds import FAMILIES
 from posthoc.families.pipelines.opening import Opened, open_pipeline
+from posthoc.families.pipelines.part_way import pipeline_noise
 from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.stock import has_decoder
 from posthoc.methods.pixels import from_pixels
@@ -94,7 +94,7 @@ class PipelineTask(Task, DrawsOwnNoise, SizedBySettings):
         return self.image_shape and (self.spec.channels, *self.drawer.size(settings))
 
     def start_noise(self, seeds: Sequence[int]) -> Tensor:
-        return pipeline_noise(seeds, self.noise_shape or ())[0]
+        return pipeline_noise(seeds, self.noise_shape or ())
 
     def _encode(self, images: Tensor) -> Tensor:
         if not has_decoder(self.drawer.pipe):

@@ -34,12 +34,12 @@ class TextToImage:
         self.encoders: dict[str, TextEncoder] = {}
         """Empty while they are not in memory."""
         self._prompts: dict[str, Text] = {}
-        vae = self._vae_on(torch.device("cpu"))
+        vae = self.vae_on(torch.device("cpu"))
         self.shape = latent_shape(vae, spec)
         self.scale: float = vae.model.config.scaling_factor
         self.shift: float = (pipeline.family.shifts_latents and vae.model.config.shift_factor) or 0.0
 
-    def _vae_on(self, device: torch.device) -> Vae:
+    def vae_on(self, device: torch.device) -> Vae:
         self._vae = self._vae or Vae(self.pipeline.network("vae").requires_grad_(False))
         self._vae.model.to(device)
         return self._vae
@@ -64,7 +64,7 @@ class TextToImage:
 
     def prepare(self, data: Data, device: torch.device, prompts: Sequence[str]) -> Data:
         """The data as latents and text features. `prompts` are encoded too, while the encoders are there."""
-        data = data.map(self._vae_on(device).cached)
+        data = data.map(self.vae_on(device).cached)
         with self._encoding():
             data = data.map(lambda dataset: self._with_text(dataset, device))
             self.embed(prompts, device)
@@ -99,10 +99,10 @@ class TextToImage:
         return (draw_latents(posterior, noise) - self.shift) * self.scale
 
     def encode(self, images: Tensor) -> Tensor:
-        return (encode_pictures(self._vae_on(images.device), images) - self.shift) * self.scale
+        return (encode_pictures(self.vae_on(images.device), images) - self.shift) * self.scale
 
     def decode(self, x: Tensor) -> Tensor:
-        vae, grey = self._vae_on(x.device), self.spec.channels == 1
+        vae, grey = self.vae_on(x.device), self.spec.channels == 1
         at_once = max(1, _PIXELS_DECODED_AT_ONCE // (self.spec.height * self.spec.width))
         parts = (x / self.scale + self.shift).split(at_once)
         return torch.cat([decode_latents(vae, part, grey) for part in parts])

@@ -72,7 +72,3 @@ class Family(ABC):
 
     def encode(self, encoders: Encoders, captions: Sequence[str]) -> Text:
         return {}
-
-    def timetable(self, scheduler: Any, steps: int, shape: Sequence[int]) -> dict[str, Any]:
-        """The pipeline's arguments to `scheduler.set_timesteps`, for inputs of this (C, H, W)."""
-        return {"num_inference_steps": steps}

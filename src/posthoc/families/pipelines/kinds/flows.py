@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,13 +47,6 @@ class FlowFamily(Family):
         # Esser et al. 2024, equation 13.
         noisy = torch.lerp(clean, pure, sigma.view(-1, 1, 1, 1))
         return Example(noisy, sigma * len(levels), pure - clean), sigma
-
-    def timetable(self, scheduler: Any, steps: int, shape: Sequence[int]) -> dict[str, Any]:
-        """With dynamic shifting, the logarithm of the shift is linear in the number of patches."""
-        config, patches = scheduler.config, shape[1] * shape[2] // self.stride**2
-        share = (patches - config.base_image_seq_len) / (config.max_image_seq_len - config.base_image_seq_len)
-        log_shift = config.base_shift + share * (config.max_shift - config.base_shift)
-        return {"num_inference_steps": steps, "mu": log_shift}
 
 
 class StableDiffusion3(FlowFamily):
@@ -138,6 +130,3 @@ class Flux(FlowFamily):
             return_dict=False,
         )[0]
         return F.pixel_shuffle(tokens.transpose(1, 2).reshape(patches.shape), self.stride)
-
-    def timetable(self, scheduler: Any, steps: int, shape: Sequence[int]) -> dict[str, Any]:
-        return super().timetable(scheduler, steps, shape) | {"sigmas": np.linspace(1, 1 / steps, steps)}
