@@ -8,6 +8,7 @@ import pytest
 import torch
 from hub import files_of
 from pipelines import PIPELINES, SMALL, pixel_pipeline, saved, text_pipeline
+from safetensors.torch import save_file
 
 import posthoc
 from posthoc.errors import PosthocError
@@ -85,6 +86,36 @@ def test_only_an_fp16_variant_is_fetched_and_opened_as_it_is_stored(hub, tmp_pat
     ours = posthoc.load("me/model", device="cpu").sample([0], prompt="a cat", steps=2)
     whole = Drawer(text_pipeline()).draw([0], ["a cat"], DrawSettings(steps=2))
     assert (ours.float() - whole).abs().mean() < 1
+
+
+def in_wans_own_names(transformer):
+    renamed = {
+        "condition_embedder.time_embedder.linear_1": "time_embedding.0",
+        "condition_embedder.time_embedder.linear_2": "time_embedding.2",
+        "condition_embedder.text_embedder.linear_1": "text_embedding.0",
+        "condition_embedder.text_embedder.linear_2": "text_embedding.2",
+        "condition_embedder.time_proj": "time_projection.1",
+        **{"attn1": "self_attn", "attn2": "cross_attn", "to_out.0": "o", "to_": "", "norm2": "norm3"},
+        **{"net.0.proj": "0", "net.2": "2", "proj_out": "head.head", ".scale_shift_table": ".modulation"},
+        "scale_shift_table": "head.modulation",
+    }
+    tensors = transformer.state_dict()
+    for old, new in renamed.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    return tensors
+
+
+def test_a_single_file_takes_the_rest_from_the_pipeline_beside_it(runs, tmp_path):
+    folder, pipe = shutil.copytree(saved(runs, "wan")[0], tmp_path / "wan"), PIPELINES["wan"]()
+    pipe.transformer.proj_out.bias.data += 1
+    tensors, settings = in_wans_own_names(pipe.transformer), SMALL["wan"] | {"steps": 1}
+    save_file(tensors, file := folder / "mine.safetensors")
+    ours = posthoc.load(file).sample([0], prompt="a cat", **settings)
+    assert torch.equal(ours, Drawer(pipe).draw([0], ["a cat"], DrawSettings(**settings)))
+    del tensors["blocks.0.ffn.0.bias"]
+    save_file(tensors, file := folder / "short.safetensors")
+    with pytest.raises(PosthocError, match=r"short\.safetensors"):
+        posthoc.load(file)
 
 
 def test_schnell_takes_its_own_steps():

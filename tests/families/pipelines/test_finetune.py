@@ -7,6 +7,7 @@ import pytest
 import torch
 from pipelines import SWEEP, finetuned, overrides, pixel_pipeline, saved, text_pipeline
 
+from posthoc.config.build import build_stored
 from posthoc.ema.collection import SnapshotSet
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.ddpm import min_snr_weight
@@ -14,6 +15,16 @@ from posthoc.launch import Launch
 from posthoc.models.open import load, open_run
 from posthoc.seeding import Noise
 from posthoc.training.phase import Step
+
+
+def untrained(base, captioned=False):
+    """The task that would fine-tune this pipeline."""
+    blueprint = {
+        "task": "finetune",
+        "model": {"base": str(base)},
+        "data": {"channels": 3, "height": 8, "width": 8, "captioned": captioned},
+    }
+    return build_stored(blueprint, base, load).task
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "sample"])
@@ -28,15 +39,14 @@ def test_the_loss_follows_the_pipelines_schedule_and_prediction(tmp_path, predic
         "v_prediction": pipeline.scheduler.get_velocity(clean, eps, steps),
     }
     output = pipeline.unet(pipeline.scheduler.add_noise(clean, eps, steps), steps).sample
-    (phase,) = load(tmp_path).task.phases()
+    (phase,) = untrained(tmp_path).phases()
     expected = (output - targets[prediction]).square().mean((1, 2, 3))
     torch.testing.assert_close(phase.loss({"image": images}, Step(noise, noise)), expected)
 
 
 def test_the_text_loss_is_that_of_the_pipelines_own_parts(runs):
     pipeline, data = text_pipeline(), open_run(finetuned(runs, "text")).data()
-    task, noise = load(finetuned(runs, "text")).task, Noise.of(range(4))
-    task.main.disable_adapters()
+    task, noise = untrained(saved(runs, "text")[0], captioned=True), Noise.of(range(4))
     raw, cached = data.reference.load(range(4)), task.prepare(data).reference.load(range(4))
     posterior = pipeline.vae.encode(raw["image"] / 127.5 - 1).latent_dist
     clean = (posterior.mean + posterior.std * noise.normal("posterior", 4, 4, 4)) * 0.3
@@ -115,7 +125,8 @@ def test_the_sweep_ranks_by_held_out_loss_and_its_best_beats_the_base(cli, runs,
     assert record["metric"]["name"] == "loss" and (run / "report.html").is_file()
     batch, noise = open_run(run).data().held_out.load([0, 1] * 16), Noise.of(range(32))
     base, best = (
-        load(model).task.held_out_loss(batch, noise).mean() for model in (saved(runs, "pixel")[0], run)
+        task.held_out_loss(batch, noise).mean()
+        for task in (untrained(saved(runs, "pixel")[0]), load(run).task)
     )
     assert best < 0.9 * base
     cli("export", run, "--to", "diffusers", "--out", tmp_path / "out").ok()
