@@ -14,6 +14,8 @@ MAX_FRAMES = 10**6
 """Of a clip that is written as it is drawn."""
 MAX_CLIP_FRAMES = 4096
 """Of a clip that is whole in memory, to be scored or trained on."""
+MAX_CALLS = 10_000
+"""Of the network, for one sample."""
 MAX_FEATURE_SIZE = 2048
 MAX_TEXT_LENGTH = 4096
 """Tokens of a prompt."""

@@ -23,6 +23,32 @@ def upgraded_run(record: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return {"chosen": chosen, "release": release, **record}
 
 
+_KINDS_OF_ROLES = {
+    "search": "choice",
+    "best at ": "finalist",
+    "tracked ": "shipped",
+    "last checkpoint": "shipped",
+    "plain": "cautious",
+    "per group": "cautious",
+    "best checkpoint": "single",
+    "mean of the last ": "baseline",
+    "base": "base",
+}
+
+
+def upgraded_sweep(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A `sweep.json` whose finalists have `role_kinds`. Up to 0.2.0, only a role's words told its kind."""
+
+    def kind_of(role: str) -> str:
+        return next((kind for start, kind in _KINDS_OF_ROLES.items() if role.startswith(start)), "other")
+
+    def upgraded(row: Mapping[str, Any]) -> dict[str, Any]:
+        return {"role_kinds": [kind_of(role) for role in row["roles"]], **row}
+
+    lists = {key: [upgraded(row) for row in record[key]] for key in ("final", "curve") if key in record}
+    return {**record, **lists, "winner": upgraded(record["winner"])}
+
+
 _SWEEP_DEFAULTS_OF_0_1 = {
     "metric": "frechet",
     "reference_images": 10_000,

@@ -1,5 +1,6 @@
 """Today's code, on what each release stored. docs/releases.md says what is covered."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import torch
 from release import programs
 
 import posthoc
+from posthoc.report.page import render_report
+from posthoc.report.record import CHOICE, Record
+from posthoc.report.sections import Sections
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -49,6 +53,16 @@ def test_a_half_finished_run_ends_as_the_unbroken_one_did(expected, recipe):
     assert distance(resumed["weights"], unbroken["weights"]) < 1e-3 * moved
     assert_alike(resumed["losses"], unbroken["losses"])
     assert_alike(resumed["pictures"], unbroken["pictures"])
+
+
+def test_every_stored_sweep_opens_whole_and_makes_a_report(expected):
+    paths = list(Path().glob("**/sweep.json"))
+    assert len(paths) >= 2
+    for path in paths:
+        record = Record.read(path)
+        assert_alike(record.dump(), json.loads(path.read_text()), str(path))
+        assert sum(CHOICE in row.roles for row in record.final) == 1
+        assert record.winner.label in render_report("sweep", record, Sections())
 
 
 def test_it_is_the_releases_note_that_lets_a_users_task_load(expected):

@@ -83,6 +83,42 @@ def by_command(folder, request):
     )
 
 
+def by_text(folder, request):
+    import language_models as tiny
+
+    torch.manual_seed(0)
+    model, tokenizer, pairs = tiny.llama(), tiny.tokenizer(), tiny.pairs(15)
+    run = tiny.wander(model, folder / "checkpoints", tokenizer)
+    text = tiny.write_lines(folder / "valid.jsonl", [{"prompt": q, "completion": a} for q, a in pairs])
+
+    def score(best):
+        pieces = [(q, f"{a}</s>") for q, a in tiny.confirming(pairs)]
+        return tiny.loss_after(type(model).from_pretrained(best), tokenizer, pieces)
+
+    return Case(
+        lambda out: posthoc.sweep_checkpoints(run, out, text=text, passes=5),
+        lambda: tiny.wander(model, run, tokenizer),
+        score,
+    )
+
+
+def of_a_pipeline(folder, request):
+    from pipelines import PIPELINES
+
+    def save(seed):
+        pipeline = PIPELINES["pixel"]()
+        torch.manual_seed(seed)
+        for weight in pipeline.unet.parameters():
+            weight.data += 0.01 * torch.randn_like(weight)
+        pipeline.save_pretrained(folder / "pipeline")
+
+    save(0)
+    return Case(
+        lambda out: posthoc.sweep_pipeline(folder / "pipeline", out, calls=2, budget=1, steps=6),
+        lambda: save(1),
+    )
+
+
 def in_python(folder, request, **options):
     run = scattered(folder / "checkpoints")
     return Case(
@@ -109,7 +145,9 @@ def of_a_run(folder, request):
 KINDS = [by_function, by_command, in_python, among_lengths, of_a_run]
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(
+    params=[*KINDS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (by_text, of_a_pipeline))]
+)
 def case(request, tmp_path):
     (inputs := tmp_path / "inputs").mkdir()
     return request.param(inputs, request)

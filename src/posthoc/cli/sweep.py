@@ -11,6 +11,7 @@ import click
 from posthoc.cli.snapshot_options import read_options
 from posthoc.cli.terminal import say, say_json, say_table
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_CALLS
 
 
 @click.command("sweep")
@@ -18,7 +19,7 @@ from posthoc.errors import PosthocError
 @click.argument("more", nargs=-1, metavar="[KEY=VALUE|CHECKPOINTS]...")
 @click.option(
     "--calls",
-    type=click.IntRange(1, 10_000),
+    type=click.IntRange(1, MAX_CALLS),
     help="The most network calls that a sample may cost. Default: 16, or 8 steps of a pipeline.",
 )
 @click.option("--out", type=click.Path(path_type=Path), help="A folder for the results. Default: RUN.")

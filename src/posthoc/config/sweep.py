@@ -15,7 +15,7 @@ from pydantic import (
 from posthoc.devices import Precision
 from posthoc.ema.point import DEFAULT_MEMORY
 from posthoc.errors import PosthocError
-from posthoc.limits import MAX_FEATURE_SIZE, MAX_HELD, MAX_IN_PREVIEW
+from posthoc.limits import MAX_CALLS, MAX_FEATURE_SIZE, MAX_HELD, MAX_IN_PREVIEW
 from posthoc.metrics.features.table import check_features, names_code
 from posthoc.metrics.registry import METRICS, metric_named
 from posthoc.migrations import spelled_out_defaults
@@ -23,7 +23,6 @@ from posthoc.schema import Bytes, Count, Location, PositiveCount, Seconds, Secti
 from posthoc.training.config import Std
 from posthoc.units import parse_count
 
-MOST_CALLS = 10_000
 DEFAULT_STDS = (0.01, 0.025, 0.05, 0.075, 0.10, 0.15, 0.20, 0.25)
 DEFAULT_TIMES = (0.25, 0.5, 0.75, 1.0)
 
@@ -73,7 +72,7 @@ class SweepConfig(JudgeConfig):
     """The search at the end of a run."""
 
     enabled: bool = True
-    calls: int | None = Field(None, gt=0, le=MOST_CALLS)
+    calls: int | None = Field(None, gt=0, le=MAX_CALLS)
     """The most network calls that a sample may cost. By default 16, or the run's own sampler's if more."""
 
     budget: PositiveCount | None = None

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from posthoc.errors import PosthocError
+from posthoc.migrations import upgraded_sweep
 from posthoc.models.choice import SWEEP_FORMAT, SWEEP_VERSION
 from posthoc.storage.text import check_format, read_json
 
@@ -106,13 +107,11 @@ class Row(_Part):
     @model_validator(mode="before")
     @classmethod
     def _join_roles(cls, values: Any) -> Any:
-        """The file has the roles' titles and their kinds in two lists. Up to 0.2.0 it had only the titles."""
-        titles = values.get("roles") if isinstance(values, dict) else None
-        if not isinstance(titles, list) or not all(isinstance(title, str) for title in titles):
+        """The file has the roles' titles and their kinds in two lists."""
+        if not isinstance(values, dict) or "role_kinds" not in values:
             return values
         values = dict(values)
-        unknown = [Kind.CHOICE if title == CHOICE.title else Kind.BASELINE for title in titles]
-        return values | {"roles": list(zip(values.pop("role_kinds", unknown), titles, strict=True))}
+        return values | {"roles": list(zip(values.pop("role_kinds"), values["roles"], strict=True))}
 
     @model_serializer(mode="wrap")
     def _part_roles(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -199,8 +198,10 @@ class Record(_Part):
         stored = read_json(path)
         check_format(stored, SWEEP_FORMAT, SWEEP_VERSION, path)
         try:
-            return cls.model_validate(stored)
+            return cls.model_validate(upgraded_sweep(stored))
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
             raise PosthocError(f"{path} is damaged at '{where}': {problem['msg']}. Sweep again.") from None
+        except (KeyError, TypeError, AttributeError):
+            raise PosthocError(f"{path} is damaged: its finalists cannot be read. Sweep again.") from None

@@ -13,7 +13,7 @@ from posthoc.scoring.evaluation import Name
 from posthoc.storage.replacing import Recogniser, check_output, replacing
 from posthoc.units import format_calls
 
-Record = Mapping[str, Any]
+Comparison = Mapping[str, Any]
 _COLUMNS = (
     *("model", "calls", "metric", "samples", "score", "margin", "gap", "gap_margin", "tie"),
     *("agreement", "agreement_margin", "copies", "copies_margin", "second_judge", "second_judge_margin"),
@@ -39,7 +39,7 @@ def as_cell(value: Any) -> Any:
     return f"'{text}" if _FORMULA.match(text) or _NUMBER_OR_DATE.fullmatch(text) else text
 
 
-def _write_csv(record: Record, path: Path, suffix: str) -> None:
+def _write_csv(record: Comparison, path: Path, suffix: str) -> None:
     shared = {"metric": record["metric"]["title"], "samples": record["samples"]}
     with path.open("w", encoding=_ENCODING, newline="") as file:
         # All text is quoted, since a spreadsheet may also split at semicolons or spaces.
@@ -53,14 +53,14 @@ def _is_our_csv(path: Path) -> bool:
         return tuple(next(csv.reader(file))) == _COLUMNS
 
 
-def _label(row: Record) -> str:
+def _label(row: Comparison) -> str:
     name = " ".join(printable(row["model"]).split())
     name = name if len(name) <= _LONGEST_LABEL else f"...{name[-_LONGEST_LABEL:]}"
     agreement = f", {row['agreement']:.0%} agreement" if "agreement" in row else ""
     return f"{name}\n{format_calls(row['calls'])}{agreement}"
 
 
-def _write_plot(record: Record, path: Path, suffix: str) -> None:
+def _write_plot(record: Comparison, path: Path, suffix: str) -> None:
     import matplotlib  # It takes half a second to import.
     from matplotlib.figure import Figure
 
@@ -95,7 +95,7 @@ class ComparisonFiles:
     plot: Name | None
     inputs: Sequence[Name | None]
 
-    def _wanted(self) -> Iterator[tuple[Path, str, Recogniser, Callable[[Record, Path, str], None]]]:
+    def _wanted(self) -> Iterator[tuple[Path, str, Recogniser, Callable[[Comparison, Path, str], None]]]:
         if self.csv:
             yield Path(self.csv), "--csv", _is_our_csv, _write_csv
         if self.plot:
@@ -112,7 +112,7 @@ class ComparisonFiles:
                 raise PosthocError(f"{path} is a folder, and {flag} takes a file.")
             check_output(path, ours, inputs=self.inputs, flag=flag)
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Comparison) -> None:
         for path, flag, ours, write in self._wanted():
             with replacing(path, ours, inputs=self.inputs, flag=flag) as draft:
                 write(record, draft, path.suffix.lower())

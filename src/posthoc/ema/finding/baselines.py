@@ -15,7 +15,7 @@ from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import PosthocError, quietly
 from posthoc.weights.layout import Entry
 
-Role = Literal["best", "ema", "finished"]
+BaselineRole = Literal["best", "ema", "finished"]
 _EMA = re.compile(r"(?i)(?<![a-z])ema(?![a-z])")
 _A_START = re.compile(
     r"(?i)(?<![a-z])(base|pretrain(ed)?|init(ial)?|orig(inal)?|ref|teacher|release)(?![a-z])"
@@ -23,7 +23,7 @@ _A_START = re.compile(
 
 
 class Baseline(NamedTuple):
-    role: Role
+    role: BaselineRole
     name: str
     snapshot: Snapshot
     """One of the run's own, or else one that has their tensors' names and gives outputs of their form."""
@@ -61,7 +61,7 @@ def _in_form_of(last: Snapshot, other: Checkpoint) -> Snapshot | None:
     return replace(snapshot, path=other.files[0][1].path if other.is_shared else other.path)
 
 
-def _role(found: Found, run: str) -> Role | None:
+def _role(found: Found, run: str) -> BaselineRole | None:
     name = found.path.name.replace(run, "")
     if "best" in found.name.marks:
         return "best"

@@ -31,7 +31,7 @@ from posthoc.search.engine import Budget
 from posthoc.search.scored import ScoredSweep, budget_for
 from posthoc.search.scores.base import Score, Trial
 from posthoc.search.scores.function import Function
-from posthoc.search.scores.table import Request
+from posthoc.search.scores.table import ScoreRequest
 from posthoc.search.sweep import Shortlist, Verdict, Workplace
 from posthoc.storage.remote import localise
 from posthoc.storage.text import config_in
@@ -98,7 +98,7 @@ def sweep_checkpoints(
         recompute: Takes a state dict, and returns it with BatchNorm's statistics measured again.
         reading: How to read the folder, as for `reconstruct`: `prefix`, `key`, `step_pattern` and so on.
     """
-    request = Request(
+    request = ScoreRequest(
         text,
         data,
         score,

@@ -310,6 +310,7 @@ class RunSweep(Sweep[Candidate]):
             ["posthoc", "sample", str(self.folder), "--seeds", "0-63", "--out", "samples"]
         )
         record.details.update(
+            meanings=record.terms,
             most_calls=self.space.most_calls,
             run=os.path.relpath(self.run.folder.path.resolve(), self.folder.resolve()),
             sample=model.settings.model_dump(mode="json") | {"precision": model.precision},

@@ -43,7 +43,7 @@ def _spelled(way: str) -> str:
 
 
 @dataclass(frozen=True)
-class Request:
+class ScoreRequest:
     """See `sweep_checkpoints`."""
 
     text: str | os.PathLike[str] | None = None
