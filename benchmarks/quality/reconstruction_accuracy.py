@@ -14,6 +14,7 @@ import torch
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.compaction import choose
 from posthoc.ema.reconstruction import reconstruct_each
+from posthoc.ema.tracking.history import History
 from posthoc.ema.tracking.saving import PendingSnapshots
 from posthoc.weights.tensors import read_entries
 
@@ -36,16 +37,11 @@ def train(run, overrides):
 def in_float16(run, folder):
     for snapshot in SnapshotSet.open(run, stds=INPUTS).snapshots:
         tensors = {name: tensor.half() for name, tensor in read_entries(snapshot.entries).items()}
-        record = {
-            "steps": snapshot.steps,
-            "run": snapshot.run,
-            "copied": sorted(snapshot.copied),
-            "aliases": {},
-        }
+        record = {"steps": snapshot.steps, "copied": sorted(snapshot.copied), "aliases": {}}
+        history = History(snapshot.run, snapshot.run, snapshot.time)
+        averages = [(snapshot.profile, tensors)]
         if not any(folder.glob(f"*-{snapshot.time:012d}-{snapshot.profile.tag}.*")):
-            PendingSnapshots(snapshot.prefix, snapshot.time, record, [(snapshot.profile, tensors)]).write(
-                folder
-            )
+            PendingSnapshots(snapshot.prefix, snapshot.time, history, record, averages).write(folder)
     return SnapshotSet.open(folder)
 
 

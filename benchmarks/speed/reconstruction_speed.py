@@ -10,6 +10,7 @@ written here. Its outputs are compared with posthoc's.
 import argparse
 import compileall
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -125,7 +126,7 @@ def command(name, inputs, out, count):
 
 
 def timed(name, inputs, count):
-    """Seconds for the whole process, and a few thousand weights of each output."""
+    """Seconds for the whole process, a few thousand weights of each output, and its user and system time."""
     from posthoc.weights.files import open_weight_file
     from posthoc.weights.tensors import read_entries
 
@@ -134,16 +135,18 @@ def timed(name, inputs, count):
     out.mkdir()
     for path in files_in(inputs):
         read_through(path)
-    began = time.perf_counter()
+    before, began = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     child = subprocess.run(command(name, inputs, out, count), capture_output=True, text=True)
     seconds = time.perf_counter() - began
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    cpu = f"{after.ru_utime - before.ru_utime:.1f} + {after.ru_stime - before.ru_stime:.1f}"
     assert child.returncode == 0 and len(files_in(out)) == count, child.stderr
     weights = []
     for path in files_in(out) if name in ("posthoc", "load-and-add") else ():
         first = {key: entry for key, entry in open_weight_file(path).entries.items() if key == "0.conv0"}
         weights += read_entries(first).values()
     shutil.rmtree(out)
-    return seconds, weights
+    return seconds, weights, cpu
 
 
 def run_case(inputs, count, repeats):
@@ -156,8 +159,9 @@ def run_case(inputs, count, repeats):
         runs = [timed(name, inputs, count) for _ in range(1 if is_slow else repeats)]
         times, weights[name] = [run[0] for run in runs], runs[0][1]
         seconds[name] = statistics.median(times)
+        cpu = ", ".join(run[2] for run in runs)
         spread = f"({min(times):.2f} to {max(times):.2f})" if times[1:] else ""
-        print(f"  {name:14}{seconds[name]:7.2f} s  {spread}", flush=True)
+        print(f"  {name:14}{seconds[name]:7.2f} s  {spread}  user + system: {cpu}", flush=True)
     target = TARGETS.get(f"{inputs.name}:{count}")
     print(f"  {seconds[baseline] / seconds['posthoc']:.1f} times as quick as {baseline}", end="")
     print(f" (target: {target})" if target else "")

@@ -16,8 +16,12 @@ def lies_inside(path: Path, root: Path) -> bool:
         return False
     place, root = path.resolve(), root.resolve()
     # In the Hub's cache, each file of `REPOSITORY/snapshots/COMMIT` is a link into `REPOSITORY/blobs`.
-    blobs = [folder.with_name("blobs") for folder in root.parents if folder.name == "snapshots"]
-    return place.is_relative_to(root) or place.parent in blobs
+    repositories = [folder.parent for folder in root.parents if folder.name == "snapshots"]
+    if any(place.parent == repository / "blobs" for repository in repositories):
+        return True
+    # A large one leads on to `blobs/XX/` beside the repositories, which share it.
+    shared = [folder.with_name("blobs") for folder in repositories if "--" in folder.name]
+    return place.is_relative_to(root) or place.parent.parent in shared
 
 
 def copy_inside(source: Path, target: Path, root: Path | None = None, ignore: Ignore | None = None) -> None:

@@ -89,7 +89,7 @@ def state_dicts(top: Any) -> dict[str, dict[str, Entry]]:
         if entries := module_entries(value, budget):
             sets[key] = entries
         elif isinstance(value, dict) and depth < _MAX_DEPTH and "param_groups" not in value:
-            budget.spend(len(value))
+            budget.visit(value, len(value))
             named = {name: item for name, item in value.items() if isinstance(name, str)}
             if entries := {name: item for name, item in named.items() if type(item) is Entry}:
                 sets[key] = entries

@@ -31,7 +31,7 @@ STORAGE_DTYPES = {
     "ComplexFloat": "complex64",
 }
 _MAX_EXPANDED = 2**30  # bytes; with strides of 0, a few stored numbers can claim any size
-_MAX_VISITED = 2_000_000
+_MAX_REPEATED, _LONGEST_NAME = 200_000, 4096
 _TENSOR_MAKER = re.compile(r"torch\._utils\._rebuild_\w+|torch\..*\.ShardedTensor")
 
 
@@ -196,12 +196,15 @@ class Budget:
     """Ends a walk through a pickle whose few objects refer to each other over and over."""
 
     def __init__(self) -> None:
-        self._left = _MAX_VISITED
+        self._seen: set[int] = set()
+        self._left = _MAX_REPEATED
 
-    def spend(self, count: int) -> None:
-        self._left -= count
+    def visit(self, value: object, size: int) -> None:
+        if id(value) in self._seen:
+            self._left -= 1 + size
         if self._left < 0:
-            raise ValueError(f"it names over {_MAX_VISITED:,} values")
+            raise ValueError(f"it repeats over {_MAX_REPEATED:,} values")
+        self._seen.add(id(value))
 
 
 def submodules(module: Any, budget: Budget | None = None) -> Iterator[tuple[str, dict[str, Any], Any]]:
@@ -210,13 +213,13 @@ def submodules(module: Any, budget: Budget | None = None) -> Iterator[tuple[str,
     while waiting:
         prefix, module = waiting.pop()
         state = attributes(module)
-        children = state.get("_modules", {})
-        # The length of a name counts too: a module that holds itself makes ever longer ones.
-        budget.spend(
-            10 + len(prefix) // 64 + len(state.get("_parameters", ())) + len(state.get("_buffers", ()))
-        )
+        if len(prefix) > _LONGEST_NAME:
+            raise ValueError("its modules hold each other without end")
+        budget.visit(module, sum(len(state.get(key, ())) for key in ("_parameters", "_buffers", "_modules")))
         yield prefix, state, module
-        waiting += [(f"{prefix}{name}.", child) for name, child in reversed(children.items())]
+        waiting += [
+            (f"{prefix}{name}.", child) for name, child in reversed(state.get("_modules", {}).items())
+        ]
 
 
 def module_entries(module: Any, budget: Budget | None = None) -> dict[str, Entry]:

@@ -410,3 +410,19 @@ def test_a_run_may_be_one_hub_revision_for_each_step(tmp_path, cli, hub, by_comm
     if not by_commits:
         hub.status = 503
         assert SnapshotSet.open("me/model@step*").times == [*STEPS, 1000]
+
+
+def test_the_hub_caches_links_work_also_into_the_store_that_repositories_share(tmp_path):
+    repository = tmp_path / "models--me--model"
+    for step in STEPS:
+        save(weights(step), tmp_path / f"blobs/ab/{step}.safetensors")
+        save({"step": step}, tmp_path / f"blobs/ab/{step}.json")
+        for name, suffix in {"model": "safetensors", "tokenizer": "json"}.items():
+            link = repository / f"snapshots/commit/checkpoint-{step}/{name}.{suffix}"
+            blob = repository / f"blobs/{step}{name}"
+            for path, target in {blob: f"../../blobs/ab/{step}.{suffix}", link: blob}.items():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.symlink_to(target)
+    write_average(SnapshotSet.open(repository / "snapshots/commit"), {100: 0.5, 300: 0.5}, tmp_path / "out")
+    assert value_of(load_file(tmp_path / "out/model.safetensors")) == 200
+    assert (tmp_path / "out/tokenizer.json").read_text() == '{"step": 300}'

@@ -1,9 +1,11 @@
 """Folders that the real trainers wrote. The weight counts the steps, and is best at step 4 of 10."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
+from ranks import run_python
 from safetensors.torch import load_file
 from torch import nn
 
@@ -12,6 +14,15 @@ from posthoc.ema.collection import SnapshotSet
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = [{"labels": torch.zeros(1)}] * 2
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1))
+
+    def forward(self, labels):
+        return {"loss": -self.weight.sum(), "logits": self.weight.expand_as(labels)}
 
 
 def figures_and_marks(snapshots):
@@ -27,14 +38,6 @@ def test_transformers_trainer(tmp_path, cli):
     from transformers import Trainer, TrainingArguments
 
     from posthoc.integrations.transformers import PosthocCallback
-
-    class Counter(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.zeros(1))
-
-        def forward(self, labels):
-            return {"loss": -self.weight.sum(), "logits": self.weight.expand_as(labels)}
 
     model = Counter()
     schedule = {"max_steps": 10, "save_steps": 2, "eval_steps": 2, "eval_strategy": "steps"}
@@ -120,3 +123,89 @@ def test_diffusers_folders_with_an_ema_and_a_lora(tmp_path, cli):
     torch.testing.assert_close(
         state["unet.to_q.lora.up.weight"] @ state["unet.to_q.lora.down.weight"], up @ down
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("logging_steps", [1, 500])
+def test_a_trainers_folder_that_was_used_twice(tmp_path, logging_steps):
+    from transformers import Trainer, TrainingArguments
+
+    def fit(rate, steps, resume=None):
+        model = Counter()
+        settings = {
+            "max_steps": steps,
+            "learning_rate": rate,
+            "logging_steps": logging_steps,
+            "save_steps": 2,
+        }
+        arguments = TrainingArguments(tmp_path, **settings, use_cpu=True, report_to=[], disable_tqdm=True)
+        Trainer(model, arguments, train_dataset=ROWS).train(resume)
+
+    fit(0.1, 4)
+    fit(0.1, 8, resume=True)
+    assert SnapshotSet.open(tmp_path).times == [2, 4, 6, 8]
+    assert SnapshotSet.open(tmp_path).rate_decayed is True
+    fit(0.3, 4)
+    assert [run.times for run in SnapshotSet.open_all(tmp_path)] == [[6, 8], [2, 4]]
+
+
+def test_accelerates_first_save_counts_and_the_printed_call_loads_the_output(tmp_path, cli):
+    import accelerate
+
+    naming = accelerate.utils.ProjectConfiguration(str(tmp_path), automatic_checkpoint_naming=True)
+    accelerator, model = accelerate.Accelerator(cpu=True, project_config=naming), nn.Linear(2, 2)
+    accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    for value in (1, 2, 3):
+        model.weight.data.fill_(value)
+        accelerator.save_state()
+    printed = (
+        cli("reconstruct", "--indir", tmp_path / "checkpoints", "--outdir", tmp_path, "--last", 3).ok().out
+    )
+    eval(printed.partition("Load it with: ")[2], {"accelerate": accelerate, "model": model})
+    assert model.weight.eq(2).all()
+
+
+@pytest.mark.parametrize("library", ["dill", "cloudpickle"])
+def test_classes_that_were_pickled_by_value(tmp_path, cli, library):
+    """Ultralytics 8.0 and 8.1 saved with dill."""
+    pickler = pytest.importorskip(library)
+
+    class Resize:
+        pass
+
+    class Network(nn.Linear):
+        pass
+
+    for epoch in (1, 2, 3):
+        model = Network(2, 2)
+        model.weight.data.fill_(epoch)
+        model.register_buffer("unsaved", torch.ones(epoch), persistent=False)
+        model.transforms, model.activation = Resize(), lambda x: x
+        state = {"epoch": epoch, "best_fitness": 0.5, "model": model}
+        torch.save(state, tmp_path / f"epoch{epoch}.pt", pickle_module=pickler)
+    assert torch.load(written(cli, tmp_path, "--last", 3), weights_only=False)["model"].weight.eq(2).all()
+
+
+VERL_RANKS = """
+import os, sys, torch, torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
+rank = 0 if os.fork() else 1
+dist.init_process_group("gloo", f"file://{sys.argv[1]}/.store", rank=rank, world_size=2)
+mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("fsdp",))
+for step in (10, 20, 30):
+    model = torch.nn.Linear(2, 3, bias=False)
+    model.weight.data = torch.arange(6.0).view(3, 2) + step
+    os.makedirs(actor := f"{sys.argv[1]}/global_step_{step}/actor", exist_ok=True)
+    torch.save(fully_shard(model, mesh=mesh).state_dict(), f"{actor}/model_world_size_2_rank_{rank}.pt")
+dist.barrier()
+os._exit(0)
+"""
+
+
+@pytest.mark.slow
+def test_each_ranks_dtensors_as_verl_saves_them(tmp_path, cli):
+    run_python("-c", VERL_RANKS, tmp_path)
+    files = sorted(Path(written(cli, tmp_path, "--last", 3)).glob("actor/model_world_size_2_*"))
+    shards = [torch.load(file, weights_only=False)["weight"]._local_tensor for file in files]
+    torch.testing.assert_close(torch.cat(shards), torch.arange(6.0).view(3, 2) + 20)

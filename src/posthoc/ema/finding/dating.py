@@ -179,4 +179,4 @@ def undated(found: Found, dated: list[Found], other_axis: bool = False) -> LeftO
         return LeftOut(
             found.path, "its number does not seem to be a step; --step_pattern chooses what counts"
         )
-    return LeftOut(found.path, "it tells no step; to use it, name it like the others")
+    return LeftOut(found.path, "it tells no step; to average it, name it like the others")

@@ -1,6 +1,7 @@
 """Between a tensor's stored bits and its numbers.
 
-numpy lacks bfloat16 and casts float16 in software. NumKong uses the processor's own instructions.
+numpy and ml_dtypes cast 16-bit floats in software. NumKong uses the processor's own instructions, and is
+10 to 20 times as quick.
 """
 
 import numkong
