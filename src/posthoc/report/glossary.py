@@ -4,7 +4,12 @@ import re
 
 from posthoc.report.record import Record
 
-_TERMS = {
+_COMMON_TERMS = {
+    "base": "The model that the fine-tune started from.",
+    "tie": "The difference from the winner lies within its 95% interval. Of tied settings the cheaper wins.",
+    "too poor": "Beyond the limit that a winner must keep to, by more than the noise.",
+}
+_TERMS_OF_SAMPLERS = {
     "std": "The length of the moving average (EMA) of the weights, as a share of the run so far. At 0.05 it "
     "is like the mean of the last tenth of training; at 0.2, of the last half.",
     "at": "The stopping point: how far training had come.",
@@ -12,7 +17,6 @@ _TERMS = {
     "tracked": "A moving average that was kept during training, with the run's own sampler. It is what you "
     "would use without a search.",
     "at the winner's cost": "The better tracked average, given as many steps as the winner's calls pay for.",
-    "base": "The model that the fine-tune started from.",
     "teacher": "The model that this one was distilled from. It is there for comparison, and cannot win.",
     "calls": "How many times a network runs to make one sample. Time and cost follow it.",
     "solver": "How the sampler steps from noise to picture. heun takes two calls a step, the others one.",
@@ -31,8 +35,6 @@ _TERMS = {
     "temperature": "How much chance there is in the choice of tokens.",
     "style_guidance": "How far each step is pushed from the base model toward the style.",
     "per group": "Some groups of layers have a length of their own.",
-    "tie": "The difference from the winner lies within its 95% interval. Of tied settings the cheaper wins.",
-    "too poor": "Beyond the limit that a winner must keep to, by more than the noise.",
 }
 
 
@@ -51,7 +53,7 @@ def glossary_of(record: Record) -> dict[str, str]:
         judge = about.title.partition(": ")[2]
         entries[name.replace("_", " ")] = about.meaning + real + limit + (judge and f" It is {judge}.")
     used = " | ".join(words)
-    terms = _TERMS | record.terms
+    terms = _COMMON_TERMS | ({} if record.checkpoints else _TERMS_OF_SAMPLERS) | record.terms
     return entries | {
-        term: text for term, text in terms.items() if text and re.search(rf"\b{re.escape(term)}\b", used)
+        term: text for term, text in terms.items() if re.search(rf"\b{re.escape(term)}\b", used)
     }

@@ -73,6 +73,8 @@ def _despite_changes(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections
             if not sweep.recover(error):
                 raise
             progress.message("An input is gone, changed or damaged. The sweep goes on without it.")
+            for store in work.stores:  # Its scores so far are now an earlier sweep's.
+                store.has_reused = True
 
 
 def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
@@ -271,12 +273,13 @@ def publish(out: Path, record: Record, written: Path, sections: Sections, name: 
     with replacing_together(paths, _is_ours, flag=None) as drafts:
         for draft in drafts[: len(new)]:
             (written / draft.name).rename(draft)
-        _keep_for_dependants(out / "best", drafts[0].with_name("best"))
+        if out / "best" in paths:
+            _keep_for_dependants(out / "best", drafts[0].with_name("best"))
 
 
 def _keep_for_dependants(earlier: Path, new: Path) -> None:
     """A student or a style may have been trained on one of our own winners, and finds it in `set-aside/`."""
     with suppress(PosthocError):
-        if is_model_folder(earlier) and new.is_dir() and checksum(earlier) != checksum(new):
+        if is_model_folder(earlier) and not (new.is_dir() and checksum(earlier) == checksum(new)):
             aside = set_aside([earlier], earlier.parent)
             progress.message(f"The earlier winner is kept as {aside / earlier.name}.")

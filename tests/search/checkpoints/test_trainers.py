@@ -149,6 +149,18 @@ def test_checkpoints_with_equal_stamps_have_their_own_scores(tmp_path, monkeypat
     assert sweep(numbered(tmp_path / "run"), near(2))["winner"]["score"] == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize("inside", [".", "swept"])
+@pytest.mark.parametrize(
+    "make", [numbered, lambda run: trainer_folder(run, [5, 4, 3, 2])], ids=["files", "folders"]
+)
+def test_a_result_in_the_trainers_folder_is_never_an_input(tmp_path, make, inside):
+    run = make(tmp_path / "run")
+    records = [
+        posthoc.sweep_checkpoints(run, run / inside, score=near(2.5), maximize=False) for _ in range(3)
+    ]
+    assert records[0]["final"] == records[2]["final"] and records[0]["notes"] == records[2]["notes"]
+
+
 def test_it_stops_when_no_checkpoint_is_left(tmp_path):
     run = numbered(tmp_path / "run")
     with pytest.raises(PosthocError, match=r"every checkpoint .* was deleted"):

@@ -29,9 +29,6 @@ _TERMS = {
     "BatchNorm recomputed": "The running statistics were measured again, with the averaged weights.",
     "tracked": "A moving average that was kept during training.",
     "best checkpoint": "The best single checkpoint that the search found.",
-    "base": "The model that the fine-tune started from.",
-    "std": "",
-    "tie": "The difference from the winner lies within its 95% interval.",
 }
 
 

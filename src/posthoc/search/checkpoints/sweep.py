@@ -117,6 +117,8 @@ def sweep_checkpoints(
     )
     if passes is not None and not _FEWEST_PASSES <= passes <= 10**6:
         raise PosthocError(f"{passes:g} passes cannot be used: the baselines alone need {_FEWEST_PASSES}.")
+    if distributed.world_size() > 1:
+        raise PosthocError("checkpoints are swept by one process. Start it without torchrun.")
     base_name = None if base is None else os.fspath(base)
 
     def open_score(like: Path) -> Score:
