@@ -29,6 +29,16 @@ ENLARGER = [
 ]
 STUDENT = ["digits-distill", *LOOP, "loss.pairs=40"]
 FLOW = ["digits-flow", *LOOP, "model.width=8", "model.depth=2", "optimizer.name=muon", "sample.steps=2"]
+PHOTOS = [
+    *("diffusion", *LOOP, "data.path=digits", "data.resolution=20", "loss.augment.probability=0.2"),
+    *(
+        "model.channels=8",
+        "model.head_channels=8",
+        "model.blocks=0",
+        "sample.steps=2",
+        "train.precision=fp32",
+    ),
+]
 TOYS = Path(__file__).with_name("toys.py")
 
 

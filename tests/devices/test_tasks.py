@@ -11,7 +11,7 @@ from datafiles import write
 from devices import worker
 from gan_runs import ADVERSARIAL_TOKENIZER, GAN, long_video, video_gan, video_super_resolution
 from ranks import run_ranks
-from tiny import DIGITS, ENLARGER, FLOW, STUDENT, assert_same, checkpoint, flat
+from tiny import DIGITS, ENLARGER, FLOW, PHOTOS, STUDENT, assert_same, checkpoint, flat
 
 from posthoc.training.folder import RunFolder
 
@@ -41,6 +41,7 @@ TASKS = {
         "train.micro_batch=3",
         "train.clip_norm=1",
     ],
+    "photographs": lambda root, runs: [*PHOTOS, "data.source.shrink=2"],
     "flow": lambda root, runs: [*FLOW, "loss.label_dropout=0.3"],
     "latent diffusion": lambda root, runs: [*DIGITS, *pipelines.latent_data(runs), "data.holdout=0"],
     "enlarger": lambda root, runs: [*ENLARGER, "loss.corruption.rotation=0.1"],

@@ -6,8 +6,10 @@ import signal
 import pytest
 import torch
 from datafiles import encoded, speckled, write
+from gan_runs import ADVERSARIAL_TOKENIZER, GAN
 from PIL import Image
-from tiny import DIGITS, assert_same, checkpoint
+from ranks import run_ranks
+from tiny import DIGITS, FLOW, LEARNED, PHOTOS, STUDENT, assert_same, checkpoint
 
 import posthoc
 from posthoc.launch import Launch
@@ -167,3 +169,42 @@ def test_a_new_run_takes_the_shape_of_the_weights_that_it_starts_from(runs, tmp_
 def test_a_time_that_cannot_be_kept_is_refused(cli, tmp_path, arguments, phrase):
     cli("train", *TIMED, *arguments, "--out", tmp_path / "run").refused(phrase)
     assert not (tmp_path / "run").exists()
+
+
+def without_length(arguments):
+    lengths = ("train.samples=", "loss.pairs=", "schedule.decay_start=16")
+    return [word for word in map(str, arguments) if not word.startswith(lengths)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["flow", "gan", "tokenizer", "student", "masked", "style", "enlarger"])
+def test_every_kind_of_recipe_keeps_its_time(clock, runs, tmp_path, kind):
+    arguments = {
+        "flow": lambda: FLOW,
+        "gan": lambda: GAN,
+        "tokenizer": lambda: ADVERSARIAL_TOKENIZER,
+        "student": lambda: [*STUDENT, "model.calls=2", f"model.teacher={runs.trained(*LEARNED)}"],
+        "masked": runs.class_arguments,
+        "style": runs.style_arguments,
+        "enlarger": lambda: ["super-resolution", *PHOTOS[1:]],
+    }[kind]()
+    clock.now, clock.cost = 0.0, lambda *_: 3.0
+    train(tmp_path / "timed", *without_length(arguments), minutes=1)
+    assert clock.now == pytest.approx(60, rel=0.1)
+
+    train(tmp_path / "again", tmp_path / "timed/config.yaml")
+    assert_same(checkpoint(tmp_path / "again"), checkpoint(tmp_path / "timed"))
+
+
+@pytest.mark.slow
+def test_ranks_agree_on_a_plan(tmp_path):
+    # Their clocks are real, so only the end of the run is checked, and not its time.
+    recipe, *overrides = (
+        *without_length(PHOTOS),
+        "train.parallel=fsdp",
+        "snapshot.every=0",
+        "checkpoint.every=0",
+    )
+    call = f"posthoc.train({recipe!r}, {overrides!r}, minutes=0.3, out={str(tmp_path)!r})"
+    run_ranks(2, "-c", f"import posthoc; {call}; posthoc.distributed.stop()")
+    assert posthoc.Run(tmp_path).summary()["finished"]

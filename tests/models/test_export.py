@@ -9,7 +9,7 @@ import pytest
 import torch
 from gan_runs import GAN, video_gan
 from pipelines import pictures, tiny_vae
-from tiny import DIGITS, ENLARGER, FLOW, LEARNED, STUDENT
+from tiny import DIGITS, ENLARGER, FLOW, LEARNED, PHOTOS, STUDENT
 
 import posthoc
 from posthoc.families.gan.task import Gan
@@ -62,6 +62,7 @@ def latent_run(runs):
 
 KINDS = {
     "flow": lambda runs: runs.trained(*FLOW),
+    "photographs": lambda runs: runs.trained(*PHOTOS),
     "gan": lambda runs: runs.trained(*GAN),
     "student": lambda runs: runs.trained(
         *STUDENT, "model.calls=2", f"model.teacher={runs.trained(*LEARNED)}"

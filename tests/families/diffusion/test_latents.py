@@ -1,6 +1,5 @@
 import io
 import json
-import sys
 import zipfile
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +18,7 @@ from posthoc.seeding import Noise
 TINY = [
     *("model.channels=8", "model.multipliers=[1]", "model.blocks=1", "model.attention=[]", "sample.steps=2"),
     *("train.samples=32", "train.batch=8", "schedule.warmup=0", "preview.every=32", "preview.count=2"),
+    "data.holdout=0",
 ]
 EDM2_MEAN = torch.tensor([5.81, 3.25, 0.12, -2.15]).view(4, 1, 1)
 EDM2_STD = torch.tensor([4.17, 4.62, 3.71, 3.28]).view(4, 1, 1)
@@ -33,8 +33,7 @@ def vae(tmp_path_factory):
 
 @pytest.fixture
 def no_hub(monkeypatch):
-    """As on a machine without the `hub` extra."""
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
 @pytest.fixture
