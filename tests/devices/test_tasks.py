@@ -41,7 +41,7 @@ TASKS = {
         "train.micro_batch=3",
         "train.clip_norm=1",
     ],
-    "photographs": lambda root, runs: [*PHOTOS, "data.source.shrink=2"],
+    "photographs": lambda root, runs: [*PHOTOS, "data.source.shrink=2", "data.labels=false"],
     "flow": lambda root, runs: [*FLOW, "loss.label_dropout=0.3"],
     "latent diffusion": lambda root, runs: [*DIGITS, *pipelines.latent_data(runs), "data.holdout=0"],
     "enlarger": lambda root, runs: [*ENLARGER, "loss.corruption.rotation=0.1"],

@@ -54,7 +54,7 @@ from posthoc.training.trackers import TensorBoard, WeightsAndBiases, check_track
 from posthoc.training.trainer import Trainer
 
 _PREVIEWS, _FEWEST_STEPS_BETWEEN_PREVIEWS = 8, 100
-_MOST_WEIGHTS_TO_TIME = 50 * 10**6
+_MOST_WEIGHTS_TO_TIME = 15 * 10**6
 
 
 def train(
@@ -108,14 +108,18 @@ class Launch:
         check_trackers(config.log)
         trust(config.targets(), importer)
         if path == beside.config and beside.blueprint.exists():
-            chosen |= chosen_in(beside)
+            chosen |= chosen_in(beside) - ({"train.samples"} if allowance else set())
         return cls(run_name(recipe, overrides), config, importer, chosen, allowance)
 
     def check(self) -> list[str]:
         """Do all that comes before the first step, write no run, and say what would be trained."""
-        device = distributed.start(self.config.train.device, self.config.train.timeout)
-        if device.type == "cpu":
-            keep_freed_memory()
+        try:
+            device, is_here = self._start(), True
+        except PosthocError:
+            if self.allowance:
+                raise
+            # A config for a GPU can be checked on any machine.
+            device, is_here = torch.device("cpu"), False
         data = self._open_data()
         self._size(data, device)
         model = self._new_model(self.config, data)
@@ -124,11 +128,20 @@ class Launch:
         if self.allowance:
             return [*lines, self._allowance_line(self.allowance)]
         weights = sum(p.numel() for network in model.task.networks.values() for p in network.parameters())
-        if weights > _MOST_WEIGHTS_TO_TIME:
-            build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
-            return [*lines, "Time: said after the first steps, since so large a model is slow to try."]
-        each = seconds_a_sample(self.config, data, self._new_model, self.importer, device, roughly=True)
-        return [*lines, time_line(self.config, each * self.config.train.samples)]
+        if is_here and weights <= _MOST_WEIGHTS_TO_TIME:
+            each = seconds_a_sample(self.config, data, self._new_model, self.importer, device, roughly=True)
+            return [*lines, time_line(self.config, each * self.config.train.samples)]
+        build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
+        reason = (
+            "so large a model is slow to try" if is_here else f"there is no {self.config.train.device} here"
+        )
+        return [*lines, f"Time: said after the first steps, since {reason}."]
+
+    def _start(self) -> torch.device:
+        device = distributed.start(self.config.train.device, self.config.train.timeout)
+        if device.type == "cpu":
+            keep_freed_memory()
+        return device
 
     def train_and_sweep(self, out: Path | None, show: bool) -> Run:
         with progress.shown(show):
@@ -157,9 +170,7 @@ class Launch:
 
     def train(self, out: Path | None = None, display: Listener | None = None) -> Trainer:
         """Train in `out`, resuming what is there, or in a new numbered folder under runs/."""
-        device = distributed.start(self.config.train.device, self.config.train.timeout)
-        if device.type == "cpu":
-            keep_freed_memory()
+        device = self._start()
         with ExitStack() as stack:
 
             def lock(run: RunFolder) -> None:

@@ -21,6 +21,7 @@ from posthoc.tasks.model import Model
 
 _ITEMS = 4
 """A task may have to encode them."""
+_PIXELS_AT_ONCE = 2**16
 _ENOUGH_SECONDS, _MOST_STEPS = 0.1, 16
 
 
@@ -34,10 +35,13 @@ def seconds_a_sample(
 ) -> float:
     """What training costs here, by rank 0's clock. Every rank calls this.
 
-    `roughly` leaves out Adam, whose step is short and whose first use is slow.
+    `roughly` tries few large pictures at once, and leaves out Adam, whose first use is slow.
     """
     ranks = distributed.world_size()
     batch = min(config.train.batch, (config.train.micro_batch or config.train.batch) * ranks)
+    if roughly and device.type == "cpu":
+        pixels = data.spec.height * data.spec.width * (data.spec.frames or 1)
+        batch = min(batch, max(2, _PIXELS_AT_ONCE // pixels) * ranks)
     config = with_length(with_values(config, {"train.batch": batch, "train.compile": False}), batch)
     few = Data.of(Subset(data.reference, np.arange(min(_ITEMS, len(data.reference)))))
     with quietly(), progress.shown(False):

@@ -24,6 +24,8 @@ _LONGEST_WARMUP, _SHORTEST_WARMUP = 0.1, 0.04
 """Shares of a run. During the warm-up its length can still follow the measured speed, on any schedule."""
 _ENOUGH_STEPS, _SMALLEST_BATCH, _FEWEST_STEPS = 300, 8, 4
 """The batch is halved until the time buys enough steps. With fewer than the fewest, a run is refused."""
+_SAMPLES_A_SEARCHED, _LEAST_BUDGET = 25, 1500
+_SAMPLES_A_FINAL, _FEWEST_FINAL = 400, 150
 _CLEAR_GAIN = 0.9
 _LONGEST_MINUTES = 10**6
 
@@ -86,7 +88,15 @@ class Sizing:
         for number in self._ladder():
             if number == 0 or config.plan.sizes[number].from_samples <= samples:
                 config = self._at_size(config, number)
-        return config if samples == config.train.samples else with_length(config, samples, self.chosen)
+        if samples == config.train.samples:
+            return config
+        config = with_length(config, samples, self.chosen)
+        # A short run gets a short sweep.
+        budget = config.sweep.budget and min(
+            config.sweep.budget, max(samples // _SAMPLES_A_SEARCHED, _LEAST_BUDGET)
+        )
+        final = min(config.sweep.final_images, max(samples // _SAMPLES_A_FINAL, _FEWEST_FINAL))
+        return with_values(config, {"sweep.budget": budget, "sweep.final_images": final}, self.chosen)
 
     def to_time(self, allowance: Allowance, rehearse: Callable[[RunConfig], float]) -> RunConfig:
         """The largest network for which the time buys a long enough run. `rehearse` times a sample."""

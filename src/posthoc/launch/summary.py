@@ -39,7 +39,9 @@ def time_line(config: RunConfig, seconds: float) -> str:
     training = f"Time: about {format_seconds(seconds)} of training"
     if not config.sweep.enabled:
         return f"{training}, and no sweep."
-    return f"{training}, then the sweep. --minutes M fits both to a time of your choice."
+    limit = config.sweep.within or config.sweep.time_limit
+    search = f", whose search takes up to {format_seconds(limit)}" if limit else ""
+    return f"{training}, then the sweep{search}. --minutes M sets the total."
 
 
 def allowance_line(config: RunConfig, seconds: float, for_sweep: float, is_capped: bool) -> str:
