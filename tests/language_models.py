@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.metrics.reference import shuffled
 from posthoc.search.scores.base import Trial
-from posthoc.weights.tensors import read_entries
+from posthoc.weights.entries import read_entries
 
 SPECIAL = ["<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>"]
 VOCABULARY = 256 + len(SPECIAL)

@@ -16,7 +16,7 @@ from posthoc.ema.compaction import choose
 from posthoc.ema.reconstruction import reconstruct_each
 from posthoc.ema.tracking.history import History
 from posthoc.ema.tracking.saving import PendingSnapshots
-from posthoc.weights.tensors import read_entries
+from posthoc.weights.entries import read_entries
 
 INPUTS, TARGETS = (0.05, 0.10), (0.02, 0.035, 0.075, 0.125, 0.15, 0.2, 0.25)
 

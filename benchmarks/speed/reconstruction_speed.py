@@ -127,8 +127,8 @@ def command(name, inputs, out, count):
 
 def timed(name, inputs, count):
     """Seconds for the whole process, a few thousand weights of each output, and its user and system time."""
+    from posthoc.weights.entries import read_entries
     from posthoc.weights.files import open_weight_file
-    from posthoc.weights.tensors import read_entries
 
     out = inputs.parent / "out"
     shutil.rmtree(out, ignore_errors=True)

@@ -13,6 +13,7 @@ from posthoc import PosthocError, PosthocWarning, reconstruct
 from posthoc.ema.checkpoint import Figure
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.compaction import compact
+from posthoc.ema.readers import reading_from
 from posthoc.ema.reconstruction import reconstruct_each
 from posthoc.ema.writing import is_intact, output_suffix, write_average
 from posthoc.storage.lock import sole_writer
@@ -251,7 +252,7 @@ def test_batchnorm_is_recomputed_or_called_stale(tmp_path, command):
 
 
 def test_compact_deletes_nothing_that_is_in_use(folders, cli):
-    with SnapshotSet.open(folders).in_use(), SnapshotSet.open(folders).in_use():
+    with reading_from([folders]), reading_from([folders]):
         cli("compact", folders, "--keep", 2, "--delete").refused("a sweep")
         cli("compact", folders, "--keep", 2).ok()
         assert len(names(folders)) == 8

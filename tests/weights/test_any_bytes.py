@@ -18,10 +18,11 @@ from safetensors.torch import save
 from snapshotfiles import Persistent, edm2_modules, write_edm2
 
 from posthoc import PosthocError
+from posthoc.weights.entries import read_entries
 from posthoc.weights.files import open_weight_file
 from posthoc.weights.nvidia_pickles import open_edm2, read_network
 from posthoc.weights.pickles import load_inert
-from posthoc.weights.tensors import read_entries, read_tensors
+from posthoc.weights.tensors import read_tensors
 
 FUZZ = int(os.environ.get("POSTHOC_FUZZ", 0))
 cases = settings(max_examples=FUZZ or 40, derandomize=not FUZZ, database=None, deadline=None)

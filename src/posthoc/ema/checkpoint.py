@@ -23,7 +23,7 @@ class LeftOut(NamedTuple):
     expected: bool = False  # True if nothing is lost by it, so that it needs no warning
 
 
-class Training(NamedTuple):
+class Session(NamedTuple):
     """What tells the checkpoints of two trainings apart, where both were saved under one name."""
 
     session: str | None = None  # different at each start of the trainer
@@ -41,7 +41,7 @@ class Facts:
     counter: int | None = None  # the step, unless it turns out to repeat
     epoch: int | None = None
     date: str | None = None  # of the save, in digits that sort
-    training: Training | None = None
+    training: Session | None = None
     figure: Figure | None = None
     history: dict[int, Figure] = field(default_factory=dict)  # the figures of the run so far, by step
     log: dict[str, np.ndarray] = field(default_factory=dict)  # by name, a row of steps and one of values

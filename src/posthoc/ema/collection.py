@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from posthoc.ema.finding.catalogue import Catalogue
 from posthoc.ema.finding.discovery import Beside, find_snapshots, leave_out, read_catalogue
 from posthoc.ema.finding.foreign import ReadOptions
 from posthoc.ema.finding.opening import open_checkpoint
-from posthoc.ema.outputs import Form
+from posthoc.ema.outputs import OutputForm
 from posthoc.ema.plans import Plan, WeightedSum
 from posthoc.ema.profiles import (
     PLAIN,
@@ -29,7 +28,6 @@ from posthoc.ema.profiles import (
     same,
 )
 from posthoc.ema.ranking import worst_first
-from posthoc.ema.readers import reading_from
 from posthoc.ema.rounding import main_dtype, measure_rounding, ridge
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.solver import solve
@@ -156,10 +154,6 @@ class SnapshotSet:
             return None
         call = origin.facts.loading.format(path=str(output), folder=str(output.parent), name=output.name)
         return f"It holds no state to resume from. Load it with: {call}"
-
-    def in_use(self) -> AbstractContextManager[None]:
-        """For the length of the block, `compact` refuses to delete these snapshots."""
-        return reading_from({path.resolve().parent for path in self.paths} | {self.folder.resolve()})
 
     @property
     def unit(self) -> str:
@@ -387,4 +381,4 @@ class SnapshotSet:
         """An average as `write_average` would store it, each tensor summed when it is asked for."""
         plan = self.plan(self.targets([length], at))
         self.passes += 1
-        return LazyAverage(plan, Form().dtypes(plan.targets[0].latest), self._account)
+        return LazyAverage(plan, OutputForm().dtypes(plan.targets[0].latest), self._account)

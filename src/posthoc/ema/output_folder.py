@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from posthoc.ema.collection import SnapshotSet
-from posthoc.ema.outputs import Form
+from posthoc.ema.outputs import OutputForm
 from posthoc.ema.plans import Plan, WeightedSum
 from posthoc.ema.profiles import format_number
 from posthoc.ema.summing.combine import Progress
@@ -29,7 +29,7 @@ class OutputFolder:
     snapshots: SnapshotSet
     folder: Path
     prefix: str
-    form: Form
+    form: OutputForm
     rank: int | None
 
     def __post_init__(self) -> None:

@@ -29,7 +29,7 @@ _STALE_METADATA = ("posthoc", "sshs_model_hash", "sshs_legacy_hash", "modelspec.
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputForm:
     """What outputs are like. Each method takes the latest of an output's inputs."""
 
     format: str = "same"
@@ -82,7 +82,7 @@ def _carried_metadata(file: TensorFile | None, rank: int | None) -> dict[str, st
 class Output:
     """One output under construction at `path`. `places` says where each tensor's bytes go."""
 
-    def __init__(self, path: Path, target: WeightedSum, plan: Plan, form: Form) -> None:
+    def __init__(self, path: Path, target: WeightedSum, plan: Plan, form: OutputForm) -> None:
         self.places: dict[str, list[Entry]] = defaultdict(list)
         self._path, self._target, self._plan, self._form = path, target, plan, form
         self._shapes, self._dtypes = plan.shapes(), form.dtypes(plan.targets[0].latest)

@@ -17,7 +17,7 @@ from posthoc.ema.batchnorm import (
 )
 from posthoc.ema.collection import Length, SnapshotSet
 from posthoc.ema.output_folder import OutputFolder
-from posthoc.ema.outputs import FORMATS, Form
+from posthoc.ema.outputs import FORMATS, OutputForm
 from posthoc.ema.plans import Plan, WeightedSum
 from posthoc.ema.point import Weights
 from posthoc.ema.profiles import ExponentialProfile, Profile, UniformProfile, as_profile
@@ -160,7 +160,7 @@ def reconstruct_each(
     if not requests or (batch is not None and batch < 1):
         raise PosthocError("ask for at least one length, in batches of at least 1.")
     check_prefix(outprefix)
-    form = Form(format, kind)
+    form = OutputForm(format, kind)
     files = None if outdir is None else OutputFolder(snapshots, Path(outdir), outprefix, form, rank)
     job = _Job(snapshots, at, solver, rank, kind, str(device), recompute, files)
     by_profile: dict[Profile, Request] = {}

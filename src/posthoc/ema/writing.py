@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from posthoc.ema.collection import Length, SnapshotSet
 from posthoc.ema.finding.opening import folder_checkpoint
-from posthoc.ema.outputs import OUTPUT_CHECKSUM, Form, Output
+from posthoc.ema.outputs import OUTPUT_CHECKSUM, Output, OutputForm
 from posthoc.ema.plans import Plan, WeightedSum
 from posthoc.ema.snapshots import FOLDER_RECORD, RESULT_FORMAT, record_of
 from posthoc.ema.summing import checksums
@@ -32,14 +32,14 @@ _HEAD = 2**16  # bytes in which a safetensors output names its format, even if t
 
 def output_suffix(snapshots: SnapshotSet) -> str:
     """How the name of an average ends: as the inputs' names do, so with nothing for folders."""
-    return Form().suffix(snapshots.snapshots[-1])
+    return OutputForm().suffix(snapshots.snapshots[-1])
 
 
 def write_outputs(
     snapshots: SnapshotSet,
     plan: Plan,
     paths: Sequence[Path],
-    form: Form,
+    form: OutputForm,
     *,
     flag: str | None,
     durable: bool,
@@ -82,7 +82,9 @@ def write_average(
         (target,) = snapshots.targets([length], at)
         plan = snapshots.plan([target])
         plan.give(target, replacements or {})
-        write_outputs(snapshots, plan, [place], Form(metadata=metadata or {}), flag="path", durable=durable)
+        write_outputs(
+            snapshots, plan, [place], OutputForm(metadata=metadata or {}), flag="path", durable=durable
+        )
         return target
 
     return snapshots.despite_damage(write)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from posthoc import distributed
 from posthoc.ema.tracking.recorder import Recorder
 from posthoc.errors import PosthocError, require
+from posthoc.weights.entries import read_entries
 from posthoc.weights.safetensors_file import open_safetensors
-from posthoc.weights.tensors import read_entries, write_tensors
+from posthoc.weights.tensors import write_tensors
 
 if TYPE_CHECKING:
     from transformers import TrainerCallback

@@ -13,7 +13,6 @@ from posthoc import distributed, invocation, progress
 from posthoc.config.sweep import DEFAULT_STDS, DEFAULT_TIMES, SweepConfig
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import DEFAULT_MEMORY, WeightCache, Weights
-from posthoc.ema.profiles import MixedProfile
 from posthoc.errors import PosthocError, quietly
 from posthoc.report.record import Kind, Record, Role
 from posthoc.report.tables import final_table, headline
@@ -21,7 +20,6 @@ from posthoc.search.checkpoints.baselines import LAST
 from posthoc.search.checkpoints.notes import describe_left_out
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.sweep import CheckpointSweep
-from posthoc.search.checkpoints.timeline import timelines_of
 from posthoc.search.driver import drive
 from posthoc.search.engine import Budget, Search
 from posthoc.search.lengths import describe_search, row_with_error
@@ -261,16 +259,8 @@ class _AmongAverages(CheckpointSweep):
         weights = self.pool.weights(winner)
         self.check_sources(winner)
         self.chosen = {
-            "std": self._std_like(winner),
+            "std": winner.point.std,
             "at": winner.point.at,
             "options": {},
             "weights": weights,
         }
-
-    def _std_like(self, winner: Average) -> float | None:
-        mixture = winner.point.length
-        if not isinstance(mixture, MixedProfile):
-            return winner.point.std
-        line = timelines_of(self.pool, soup=False)[0]
-        first, *_, last = (line.times.index(time) for time, _ in mixture.coefficients)
-        return line.power(line.std_of(first, last), last).point.std

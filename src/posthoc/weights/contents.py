@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from posthoc.errors import PosthocError, suggestion
-from posthoc.weights.inert import Budget, as_numpy, is_unread_tensor, module_entries
+from posthoc.weights.inert import Repeats, as_numpy, is_unread_tensor, module_entries
 from posthoc.weights.layout import DamagedFile, Entry, Files, TensorFile, check_stated_size
 
 TRAINING_KEY = re.compile(
@@ -83,13 +83,13 @@ class Contents:
 
 def state_dicts(top: Any) -> dict[str, dict[str, Entry]]:
     """Every module and every dictionary of named tensors in a saved value, by dotted key."""
-    sets, budget = {}, Budget()
+    sets, repeats = {}, Repeats()
 
     def visit(value: Any, key: str, depth: int) -> None:
-        if entries := module_entries(value, budget):
+        if entries := module_entries(value, repeats):
             sets[key] = entries
         elif isinstance(value, dict) and depth < _MAX_DEPTH and "param_groups" not in value:
-            budget.visit(value, len(value))
+            repeats.visit(value, len(value))
             named = {name: item for name, item in value.items() if isinstance(name, str)}
             if entries := {name: item for name, item in named.items() if type(item) is Entry}:
                 sets[key] = entries

@@ -192,7 +192,7 @@ def is_unread_tensor(value: Any) -> bool:
     return isinstance(value, Inert) and bool(_TENSOR_MAKER.fullmatch(value.name))
 
 
-class Budget:
+class Repeats:
     """Ends a walk through a pickle whose few objects refer to each other over and over."""
 
     def __init__(self) -> None:
@@ -207,25 +207,25 @@ class Budget:
         self._seen.add(id(value))
 
 
-def submodules(module: Any, budget: Budget | None = None) -> Iterator[tuple[str, dict[str, Any], Any]]:
+def submodules(module: Any, repeats: Repeats | None = None) -> Iterator[tuple[str, dict[str, Any], Any]]:
     """A pickled `nn.Module` and those within it, each with its tensors' prefix and its attributes."""
-    budget, waiting = budget or Budget(), [("", module)]
+    repeats, waiting = repeats or Repeats(), [("", module)]
     while waiting:
         prefix, module = waiting.pop()
         state = attributes(module)
         if len(prefix) > _LONGEST_NAME:
             raise ValueError("its modules hold each other without end")
-        budget.visit(module, sum(len(state.get(key, ())) for key in ("_parameters", "_buffers", "_modules")))
+        repeats.visit(module, sum(len(state.get(key, ())) for key in ("_parameters", "_buffers", "_modules")))
         yield prefix, state, module
         waiting += [
             (f"{prefix}{name}.", child) for name, child in reversed(state.get("_modules", {}).items())
         ]
 
 
-def module_entries(module: Any, budget: Budget | None = None) -> dict[str, Entry]:
+def module_entries(module: Any, repeats: Repeats | None = None) -> dict[str, Entry]:
     """The state dict of a pickled `nn.Module`."""
     entries = {}
-    for prefix, state, _ in submodules(module, budget) if attributes(module) else ():
+    for prefix, state, _ in submodules(module, repeats) if attributes(module) else ():
         hidden = state.get("_non_persistent_buffers_set") or ()
         for name, item in {**state.get("_parameters", {}), **state.get("_buffers", {})}.items():
             if type(item) is Entry and name not in hidden:

@@ -14,8 +14,6 @@ from posthoc.weights.files import INDEX, open_shards, open_weight_file
 from posthoc.weights.layout import ITEM_SIZES, Files
 from posthoc.weights.safetensors_file import create_safetensors
 
-__all__ = ["dtype_name", "read_entries", "read_tensors", "tensor_bytes", "write_tensors"]
-
 
 def dtype_name(dtype: torch.dtype | str) -> str:
     return str(dtype).removeprefix("torch.")

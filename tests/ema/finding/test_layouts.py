@@ -14,7 +14,7 @@ from torch import nn
 from posthoc import PosthocError, PosthocWarning, reconstruct
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.finding.opening import open_checkpoint
-from posthoc.weights.tensors import read_entries
+from posthoc.weights.entries import read_entries
 
 pytestmark = pytest.mark.filterwarnings("ignore::posthoc.PosthocWarning")
 STEPS = (100, 200, 300, 400, 500)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from posthoc.ema.checkpoint import Checkpoint, Facts, Training
+from posthoc.ema.checkpoint import Checkpoint, Facts, Session
 from posthoc.ema.finding.figures import direction, figure
 from posthoc.ema.finding.names import DEFAULT_RUN, SEPARATORS, Name, digits, parse_name, split_suffix
 from posthoc.errors import PosthocError
@@ -30,7 +30,7 @@ MEGATRON_TRACKER, MEGATRON_RELEASE = "latest_checkpointed_iteration.txt", "relea
 
 
 @dataclass(frozen=True)
-class Trainer:
+class Conventions:
     """One trainer's conventions. Whatever a row leaves open is read as for a loop of one's own."""
 
     name: str
@@ -86,7 +86,7 @@ def _transformers(folder: Path, facts: Facts) -> None:
     facts.figure = facts.history.get(facts.step or 0)
     facts.best = _file_name(at(state, "best_model_checkpoint") or "") or None
     settings = at(state, "max_steps"), arguments.is_file() and checksum(arguments)
-    facts.training = Training(settings=settings, written=path.stat().st_mtime)
+    facts.training = Session(settings=settings, written=path.stat().st_mtime)
 
 
 def _muse(folder: Path, facts: Facts) -> None:
@@ -158,7 +158,7 @@ def _kohya(file: Contents, facts: Facts) -> None:
     if session := top.get("ss_session_id") or started:
         keys = ("learning_rate", "unet_lr", "network_alpha", "num_train_images", "optimizer", "sd_model_name")
         settings = [top.get(f"ss_{key}") for key in keys]
-        facts.training = Training(session, settings, float(started) if digits(started) else None)
+        facts.training = Session(session, settings, float(started) if digits(started) else None)
     # It stores the schedule's name, not the rate. A straight line is near enough to tell a decay.
     schedule, steps = top.get("ss_lr_scheduler"), stored_count(top.get("ss_max_train_steps"))
     if schedule in ("constant", "constant_with_warmup"):
@@ -202,42 +202,44 @@ def _timm(file: Contents, facts: Facts) -> None:
 
 
 TRAINERS = (
-    Trainer("transformers", folder=lambda path: (path / "trainer_state.json").is_file(), more=_transformers),
-    Trainer(
+    Conventions(
+        "transformers", folder=lambda path: (path / "trainer_state.json").is_file(), more=_transformers
+    ),
+    Conventions(
         "MUSE",
         folder=lambda path: (path / "step.pth").is_file(),
         weights="nnet.pth",
         ema="nnet_ema.pth",
         more=_muse,
     ),
-    Trainer("kohya", folder=lambda path: path.name.endswith("-state"), more=_kohya_state),
-    Trainer("accelerate", folder=lambda path: any(path.glob("random_states_*.pkl"))),
-    Trainer(
+    Conventions("kohya", folder=lambda path: path.name.endswith("-state"), more=_kohya_state),
+    Conventions("accelerate", folder=lambda path: any(path.glob("random_states_*.pkl"))),
+    Conventions(
         "verl",
         folder=lambda path: any(path.glob("*/model_world_size_*_rank_0.pt")),
         loading="python -m verl.model_merger merge --backend fsdp --local_dir {path}/actor --target_dir DIR",
     ),
-    Trainer("Megatron-LM", folder=_is_megatrons, loading="--load {path}, which starts at iteration 0"),
-    Trainer("Composer", names=r"ep\d+-ba(?P<step>\d+)(-rank0)?"),
-    Trainer(
+    Conventions("Megatron-LM", folder=_is_megatrons, loading="--load {path}, which starts at iteration 0"),
+    Conventions("Composer", names=r"ep\d+-ba(?P<step>\d+)(-rank0)?"),
+    Conventions(
         "OneTrainer",
         names=r"(?P<run>.*)(?P<date>\d{4}(-\d\d){2}_\d\d(-\d\d){2})-(save|backup)-(?P<step>\d+)-\d+-\d+",
     ),
-    Trainer(
+    Conventions(
         "DeepSpeed",
         file=lambda file: file.path.name.endswith("model_states.pt") and "module" in file.top,
         weights="module",
         loading="engine.load_checkpoint({folder!r}, tag={name!r}, load_module_only=True)",
     ),
-    Trainer(
+    Conventions(
         "Lightning",
         file=lambda file: "pytorch-lightning_version" in file.top and "state_dict" in file.sets,
         weights="state_dict",
         more=_lightning,
     ),
-    Trainer("ai-toolkit", file=lambda file: _ai_toolkit_step(file) is not None, more=_ai_toolkit),
-    Trainer("kohya", file=_is_kohyas, step=("ss_steps",), more=_kohya),
-    Trainer(
+    Conventions("ai-toolkit", file=lambda file: _ai_toolkit_step(file) is not None, more=_ai_toolkit),
+    Conventions("kohya", file=_is_kohyas, step=("ss_steps",), more=_kohya),
+    Conventions(
         "fairseq",
         file=lambda file: at(file.top, "optimizer_history", -1, "num_updates") is not None,
         one_run="checkpoint.*",
@@ -245,14 +247,14 @@ TRAINERS = (
         weights="model",
         more=_fairseq,
     ),
-    Trainer(
+    Conventions(
         "Megatron-LM",
         file=lambda file: file.path.name == "model_optim_rng.pt",
         step=("iteration",),
         weights="model",
         more=_megatron,
     ),
-    Trainer(
+    Conventions(
         "mmengine",
         file=lambda file: at(file.top, "meta", "iter") is not None and "state_dict" in file.sets,
         one_run=r"(best_.+_)?(epoch|iter)_\d+",
@@ -261,14 +263,14 @@ TRAINERS = (
         weights="state_dict",
         more=_mmengine,
     ),
-    Trainer(
+    Conventions(
         "nanoGPT",
         file=lambda file: {"iter_num", "model_args"} <= file.top.keys(),
         step=("iter_num",),
         figure=("val_loss", ("best_val_loss",)),  # Despite its name, the loss at that save.
         weights="model",
     ),
-    Trainer(
+    Conventions(
         "Ultralytics",
         file=lambda file: "best_fitness" in file.top,
         date=("date",),
@@ -276,7 +278,7 @@ TRAINERS = (
         weights="model",
         ema="ema",
     ),
-    Trainer("timm", file=_is_timms, weights="state_dict", ema="state_dict_ema", more=_timm),
+    Conventions("timm", file=_is_timms, weights="state_dict", ema="state_dict_ema", more=_timm),
 )
 
 
@@ -291,7 +293,7 @@ def read_name(stem: str, pattern: str | None = None) -> Name:
     return parse_name(stem, pattern)
 
 
-def _facts(trainer: Trainer | None) -> Facts:
+def _facts(trainer: Conventions | None) -> Facts:
     if trainer is None:
         return Facts()
     return Facts(trainer.name, weights=trainer.weights, ema=trainer.ema, loading=trainer.loading)

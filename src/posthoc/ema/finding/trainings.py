@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-from posthoc.ema.checkpoint import Facts, Training
+from posthoc.ema.checkpoint import Facts, Session
 from posthoc.ema.finding.found import Found
 
 Groups = list[list[Found]]  # the earliest training first
 
 
-def _training(found: Found) -> Training:
-    return found.facts.training or Training()
+def _training(found: Found) -> Session:
+    return found.facts.training or Session()
 
 
 def _position(found: Found) -> int:
@@ -53,7 +53,7 @@ def _contradicts(earlier: Facts, later: Facts) -> bool:
             return True
         compared += len(here)
     # Before anything is logged: other settings, and the earlier step was written afterwards.
-    first, second = earlier.training or Training(), later.training or Training()
+    first, second = earlier.training or Session(), later.training or Session()
     return not compared and first.settings != second.settings and (first.written or 0) > (second.written or 0)
 
 

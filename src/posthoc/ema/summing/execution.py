@@ -29,7 +29,8 @@ class Destination(ABC):
 
     def put(self, output: int, name: str, tensor: "Tensor") -> None:
         """Take one output's whole tensor, of any type."""
-        from posthoc.weights.tensors import dtype_name, tensor_bytes
+        from posthoc.weights.entries import tensor_bytes
+        from posthoc.weights.tensors import dtype_name
 
         stored = dtype_name(tensor.dtype)
         bits = np.frombuffer(tensor_bytes(tensor.contiguous()), floats.bits_type(stored))

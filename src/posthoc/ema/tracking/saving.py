@@ -15,9 +15,10 @@ from posthoc.ema.summing import checksums
 from posthoc.ema.tracking.history import History, snapshot_times
 from posthoc.errors import PosthocError, warn
 from posthoc.storage.atomic import set_aside
+from posthoc.weights.entries import tensor_bytes
 from posthoc.weights.layout import FLOATS, DamagedFile
 from posthoc.weights.safetensors_file import open_safetensors
-from posthoc.weights.tensors import dtype_name, tensor_bytes, write_tensors
+from posthoc.weights.tensors import dtype_name, write_tensors
 
 
 def float_dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -28,8 +28,8 @@ from posthoc.search.scores.transformers.placing import Lazy
 from posthoc.search.space import Candidate
 from posthoc.storage.stamps import stamp
 from posthoc.weights.adapters import find_adapter
+from posthoc.weights.entries import read_entries
 from posthoc.weights.layout import DamagedFile, Entry
-from posthoc.weights.tensors import read_entries
 
 SOUP = -1
 """As a candidate's run: all runs together, with their checkpoints numbered from 1."""

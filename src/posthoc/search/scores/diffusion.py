@@ -28,7 +28,7 @@ from posthoc.report.sections import Gallery
 from posthoc.search.scores.base import FEWEST_EXAMPLES, Score, Trial
 from posthoc.storage.copying import copy_inside
 from posthoc.tasks.model import Model
-from posthoc.weights.tensors import read_entries
+from posthoc.weights.entries import read_entries
 
 _FEWEST_IMAGES, _USUAL_DRAWS, _MOST_DRAWS = 3, 384, 10**6
 """The loss varies much with the noise level, so each of few images gets several draws of noise."""

@@ -16,8 +16,8 @@ from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError
 from posthoc.storage.text import config_in, parse_json
 from posthoc.weights.adapters import ADAPTER_CONFIG
+from posthoc.weights.entries import read_entries
 from posthoc.weights.layout import TensorFile
-from posthoc.weights.tensors import read_entries
 
 DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 TRIGGER_PHRASE = "modelspec.trigger_phrase"
