@@ -1,6 +1,7 @@
 """Sweeps of checkpoints by the user's own function or program."""
 
 import json
+import re
 import shlex
 import sys
 
@@ -84,6 +85,24 @@ def test_a_third_of_a_functions_values_chooses_nothing(tmp_path):
     )
     last = next(row for row in record["rounds"][0] if row["label"] == "step 2000")
     assert last["score"] == pytest.approx(states(run)[-1].view(-1, 3)[:, :2].square().mean().item())
+
+
+def test_leaders_that_the_data_cannot_tell_apart_are_blended(tmp_path):
+    run = noisy_run(tmp_path / "run", lambda step: 3 / step)
+    record = sweep(run, tmp_path / "out", examples=SIZE)
+    others = [row["score"] for row in record["rounds"][0] if not row["label"].startswith("blend")]
+    assert record["winner"]["label"].startswith("blend") and record["rounds"][0][0]["score"] < min(others)
+    assert sum(row["weight"] for row in record["checkpoints"]) == pytest.approx(1)
+
+
+def test_a_run_that_drifts_away_is_tried_with_the_weights_of_a_decay(tmp_path):
+    run = noisy_run(tmp_path / "run", lambda step: step / 5)
+    record = sweep(run, tmp_path / "out", lambda weights: loss(weights).mean())
+    (row,) = (row for row in record["rounds"][0] if "leaning early" in row["label"])
+    first, last = (int(word) // 100 for word in re.findall(r"\d+", row["label"]))
+    rates = 1 - torch.linspace(0, 1, last - first + 2).sqrt()
+    weights = -rates.diff() @ states(run)[first - 1 : last]
+    assert row["score"] == pytest.approx(weights.square().mean().item(), rel=1e-5)
 
 
 def test_it_says_when_averaging_gained_nothing(tmp_path):

@@ -85,6 +85,23 @@ def test_a_function_gets_all_experts(tmp_path, takes):
     ) == pytest.approx(last)
 
 
+def test_tracked_experts_end_as_a_model(valid, tmp_path):
+    model, run = tiny.experts(), tmp_path / "run"
+    averager = posthoc.Averager(model)
+    for _ in range(2):
+        for _ in range(5):
+            for parameter in model.parameters():
+                parameter.data.mul_(0.9)
+            averager.update(1)
+        averager.save(run / "snapshots")
+    based(tiny.experts(), run)  # It lends its form. Its larger weights lose.
+    record = posthoc.sweep_checkpoints(run / "snapshots", tmp_path / "out", text=valid)
+    best = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out" / "best")
+    assert confirming_loss(best) == pytest.approx(record["winner"]["score"])
+    ours, theirs = (one.model.layers[0].mlp.experts.gate_up_proj.flatten() for one in (best, model))
+    assert torch.cosine_similarity(ours, theirs, 0) > 0.999
+
+
 def test_a_function_gets_an_adapters_trained_tokens(tmp_path):
     model = lora(based(tiny.llama(), tmp_path / "base"), trainable_token_indices=[5, 9])
     run = tiny.wander(model, tmp_path / "run")

@@ -213,18 +213,18 @@ def test_an_embedder_by_its_trainer_and_by_a_function(tmp_path):
     trainer.train()
     losses_logged = logged(trainer)
 
-    def valid_loss(weights):
-        model.load_state_dict(weights)
+    def valid_loss(given):
+        model.load_state_dict(given if isinstance(given, dict) else given.state_dict())
         return trainer.evaluate(metric_key_prefix="mine")["mine_loss"]
 
     tested, score = loss_by(trainer, data["test"]), TrainerScore(trainer, None, None)
     load = lambda path: sentences.SentenceTransformer(str(path))  # noqa: E731
     assert_sweep_holds(trainer, score, load, tested, tmp_path, trainer=trainer)
-    record = posthoc.sweep_checkpoints(
-        tmp_path / "run", tmp_path / "own", score=valid_loss, maximize=False, passes=5
-    )
-    last = next(row["score"] for row in record["final"] if "last checkpoint" in row["roles"])
-    assert last == pytest.approx(losses_logged[48])
+    for takes in ("weights", "model"):
+        own = {"score": valid_loss, "takes": takes, "maximize": False, "passes": 5}
+        record = posthoc.sweep_checkpoints(tmp_path / "run", tmp_path / takes, **own)
+        last = next(row["score"] for row in record["final"] if "last checkpoint" in row["roles"])
+        assert last == pytest.approx(losses_logged[48])
 
 
 @pytest.mark.slow

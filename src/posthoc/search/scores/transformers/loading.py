@@ -227,7 +227,18 @@ class LoadedModel:
             )
         return {"device_map": "balanced", "max_memory": free} if len(free) > 1 else one_device
 
+    def _load_sentence_model(self, path: Path) -> Any:
+        """Its transformer is only the first of its modules."""
+        library = require("sentence_transformers", "sentence-transformers", "Loading an embedder")
+        kind = config_in(path, "config_sentence_transformers.json").get("model_type")
+        kind = kind if kind in ("CrossEncoder", "SparseEncoder") else "SentenceTransformer"
+        check_folder(path)
+        with quiet(self._library):
+            return getattr(library, kind)(str(path), device=str(self._device), trust_remote_code=False)
+
     def _load(self, path: Path) -> Any:
+        if self._loader == "AutoModel" and (path / "modules.json").is_file():
+            return self._load_sentence_model(path)
         folder, options = path, self._device_map()
         if self._adapter:
             folder = self._folder
