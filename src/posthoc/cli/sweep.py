@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -257,7 +257,7 @@ def _sweep_checkpoints(asked: _Asked) -> dict[str, Any]:
 
 
 _FOR_RUNS = {"calls", "budget", "minutes", "metric", "features", "feature_size", "ref", "prompts"}
-_READING = {str(option.name) for option in read_options(click.Command("reading")).params}
+_READING = {str(option.name) for option in cast(click.Command, read_options(click.Command("reading"))).params}
 _ONLY_FOR_LORAS = {"trigger", "draw", "held_out", "steps", "guidance", "changes"}
 _FOR_LORAS = (
     _ONLY_FOR_LORAS | _READING | _FOR_RUNS - {"calls", "ref"} | {"data", "base", "caption", "timeout"}

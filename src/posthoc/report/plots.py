@@ -55,14 +55,16 @@ def _by_calls(record: Record) -> Iterator[Plot]:
     if not curve or len({row.calls for row in (*curve, *others)}) < 2:
         return
     axes = new_axes("network calls a sample", record.metric.title)
-    calls, scores = [row.calls for row in curve], [row.score for row in curve]
+    calls, scores = [row.calls or 0 for row in curve], [row.score or 0 for row in curve]
     margins = [row.margin or 0 for row in curve]
     axes.errorbar(calls, scores, margins, marker="o", capsize=2, elinewidth=0.8, label="the sweep's best")
     for row, marker in zip(others, cycle("sD^vP*X"), strict=False):
         label = role_of(row, record.winner).split(", ")[0]
-        axes.errorbar(row.calls, row.score, row.margin, fmt=marker, markersize=5, capsize=2, label=label)
+        axes.errorbar(
+            row.calls or 0, row.score or 0, row.margin, fmt=marker, markersize=5, capsize=2, label=label
+        )
     axes.set_xscale("log", base=2)
-    ticks = sorted({*calls, max(row.calls for row in (*curve, *others))})
+    ticks = sorted({*calls, max(row.calls or 0 for row in (*curve, *others))})
     axes.set_xticks(ticks, list(map(str, ticks)))
     axes.minorticks_off()
     if record.metric.lower_is_better and min(scores) > 0:
@@ -120,7 +122,7 @@ def _by_length_and_time(record: Record) -> Iterator[Plot]:
     if any(row.gap_margin for row in rows):
         caption += " Bars are 95% intervals of the difference from its leader."
     axes = new_axes("EMA length (std)", record.metric.title)
-    if _curves(axes, rows, "std", lambda row: f"at {format_count(row.at)}"):
+    if _curves(axes, rows, "std", lambda row: f"at {format_count(row.at or 0)}"):
         yield finished(axes, "Score against EMA length", caption)
     axes = new_axes("samples seen", record.metric.title)
     if _curves(axes, rows, "at", lambda row: "plain" if row.std is None else f"std {row.std:g}"):

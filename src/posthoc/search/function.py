@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -36,7 +36,7 @@ from posthoc.search.space import (
     length_axis,
     snap_times,
 )
-from posthoc.search.sweep import Shortlist, Verdict, Workplace
+from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.weights.tensors import read_tensors, write_tensors
 
 __all__ = ["SweepResult", "sweep"]
@@ -145,8 +145,8 @@ def sweep(
     else:
         search = _AmongLengths(found, partial(_space, found, config, options, groups), scorer, config.budget)
     with progress.shown():
-        record = drive(search, None if out is None else Path(out))
-    return SweepResult(**search.chosen, score=record.winner.score, record=record.dump())
+        record = drive(cast(Sweep[Any], search), None if out is None else Path(out))
+    return SweepResult(**search.chosen, score=cast(float, record.winner.score), record=record.dump())
 
 
 def _state_dict_in(path: Path, settings: Mapping[str, Any]) -> Trial:

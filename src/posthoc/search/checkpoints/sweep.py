@@ -27,7 +27,7 @@ from posthoc.search.checkpoints.pool import SOUP, Average, Pool
 from posthoc.search.checkpoints.search import CheckpointSearch
 from posthoc.search.checkpoints.timeline import timelines_of
 from posthoc.search.driver import drive
-from posthoc.search.engine import Budget
+from posthoc.search.engine import Budget, Measure
 from posthoc.search.scored import ScoredSweep, budget_for
 from posthoc.search.scores.base import Score, Trial
 from posthoc.search.scores.function import Function
@@ -194,7 +194,7 @@ class CheckpointSweep(ScoredSweep[Average]):
 
     def search(self) -> Shortlist[Average]:
         strategy = CheckpointSearch(
-            self.pool, self.measure, self.budget(), soup=self.soup, recompute=self.recomputes
+            self.pool, cast(Measure, self.measure), self.budget(), soup=self.soup, recompute=self.recomputes
         )
         shortlist = cast(Shortlist[Average], strategy.run())
         shortlist.roles |= shipped_anyway(self.pool, self.soup)
@@ -241,7 +241,7 @@ class CheckpointSweep(ScoredSweep[Average]):
     def delivered(self, winner: Average, path: Path) -> Trial:
         weights = partial(self.pool.weights_in, winner, path)
         stored = partial(self.pool.tensors_in, path)
-        return Trial(path, weights, partial(nullcontext, path), is_delivered=True, stored=stored)
+        return Trial(path, weights, lambda: nullcontext(path), is_delivered=True, stored=stored)
 
     def row(self, candidate: Average) -> dict[str, Any]:
         row = candidate.record()
@@ -304,7 +304,8 @@ def open_runs(checkpoints: Name | Sequence[Name], soup: bool, reading: dict[str,
             f"{len(names)} paths were given. To average several runs from one start, add --soup."
         )
     # The newest checkpoint may be half written. The result names whatever is left out.
-    options = ReadOptions(**{"skip_bad": True} | reading)
+    reading = {"skip_bad": True, **reading}
+    options = ReadOptions(**reading)
     if soup:
         return open_soup(list(dict.fromkeys(map(localise, names))), options)
     return [open_run(names[0], options)]
