@@ -55,7 +55,7 @@ def trained(name, options):
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))[:REAL_IMAGES]
         real = images[order], labels[order]
     if not (run := options.folder / name).exists():
-        quiet = ["preview.every=0", "sweep.enabled=false", "--device", options.device]
+        quiet = ["preview.every=0", "sweep.enabled=false", f"train.device={options.device}"]
         command("train", "fashion-mnist", *overrides, *quiet, "--out", run, source=options.release)
     return run, Judges(options.folder / "judges" / name[0], real, options.device)
 
