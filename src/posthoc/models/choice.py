@@ -18,13 +18,18 @@ from posthoc.tasks.model import Model
 from posthoc.units import format_calls
 
 SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
+YARDSTICK_NOTES = {
+    "yardstick_agreement": "follows its class or prompt less often than a known good setting does",
+    "yardstick_detail": "is more blurred than a known good setting",
+    "yardstick_second_judge": "is behind a known good setting by the second judge",
+}
+"""Guards for the winner alone. A cheaper sampler is not expected to pass them."""
 GUARD_NOTES = {
-    "agreement": "follows its class or prompt less often than a baseline does",
+    **YARDSTICK_NOTES,
+    "agreement": "follows its class or prompt less often than the plain or tracked weights do",
     "following": "has lost much of its base's response to prompts",
     "variety": "draws nearly the same picture from every seed",
     "copies": "makes near-copies of its training images",
-    "detail": "is more blurred than the usual guided sampler",
-    "second_judge": "is behind the usual guided sampler by the second judge",
 }
 
 
@@ -78,7 +83,7 @@ class Curve(Section):
                 f"the cheapest setting that the sweep scored costs {self.curve[0].calls} calls. "
                 f"Run `posthoc sweep --calls {calls}` to search at that cost."
             )
-        for guard in GUARD_NOTES.keys() & rows[-1].failed:
+        for guard in (GUARD_NOTES.keys() - YARDSTICK_NOTES.keys()) & set(rows[-1].failed):
             warn(f"in the sweep, the best setting within {format_calls(calls)} {GUARD_NOTES[guard]}.")
         return rows[-1]
 

@@ -40,7 +40,7 @@ def _figure(row: Row, name: str, about: Column) -> str:
     if value is None:
         return ""
     shown = f"{value:.0%}" if about.is_share else with_margin(value, margin)
-    return shown + ("  too poor" if name in row.failed else "")
+    return shown + ("  too poor" if {name, f"yardstick_{name}"} & {*row.failed} else "")
 
 
 def _scores(title: str, rows: Sequence[Row], first: str) -> dict[str, list[str]]:

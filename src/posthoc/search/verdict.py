@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from posthoc.errors import PosthocError
-from posthoc.models.choice import GUARD_NOTES
+from posthoc.models.choice import GUARD_NOTES, YARDSTICK_NOTES
 from posthoc.report.record import CHOICE, Kind, Role
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.sweep import C, Shortlist, Verdict
@@ -118,6 +118,7 @@ def _on_guards(verdict: Verdict[C]) -> list[str]:
         f"The best setting at {format_calls(one.calls or 0)} {GUARD_NOTES[guard]}."
         for one in verdict.curve[:-1]
         for guard in verdict.outcomes[one].failed
+        if guard not in YARDSTICK_NOTES
     ]
 
 

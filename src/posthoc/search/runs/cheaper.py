@@ -17,6 +17,8 @@ _FITTING_SEEDS = 3 * SEARCH_SEEDS
 _FEWEST_NOISES, _MOST_NOISES, _SAMPLES_A_NOISE = 16, 64, 20
 _FEWEST_TRIALS, _MOST_TRIALS, _SAMPLES_A_TRIAL = 2, 14, 80
 """The fit grows with the allowance, so that it takes a steady share of the sweep."""
+_DEAR = 8
+"""With more calls than this, the exact levels matter less, and fewer are tried."""
 _ENTRANTS = 6
 
 
@@ -78,7 +80,7 @@ class CheaperSamplers:
         def fit() -> dict[int, list[Fitted]]:
             with model.sampling():
                 fitting = SamplerFitting(model, seeds, condition, scorer.batch)
-                return {calls: fitting.samplers(calls, trials) for calls in costs}
+                return {calls: fitting.samplers(calls, trials * min(1, _DEAR / calls)) for calls in costs}
 
         # Rank 0 fits for all, since ranks could differ in the last digit.
         return distributed.on_rank0(fit) if costs else {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any
 
@@ -101,15 +101,8 @@ class Evaluator:
         )
 
     def _for_the_search(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Outcome]:
-        """By the mean of both judges, since a search finds whatever one network alone overlooks."""
         for outcome in self._outcomes(candidates, seeds):
-            figures = dict(outcome.figures)
-            if second := figures.pop(SECOND, None):
-                total = outcome.score - (-second if self.panel.sign == 1 else second)
-                influence = None if total.influence is None else total.influence / 2
-                yield Outcome(Estimate(total.value / 2, influence), outcome.excesses, figures)
-            else:
-                yield outcome
+            yield _with_shortfall(_by_both_judges(outcome, self.panel.sign))
 
     def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
         return self._outcomes(candidates, range(self.panel.config.final_images))
@@ -158,6 +151,29 @@ class Evaluator:
 
         what = ["speed", ranks, panel.describe(), self.run.device.type]
         return float(next(self._rows(what, [candidate], 1, timed)))
+
+
+def _by_both_judges(outcome: Outcome, sign: int) -> Outcome:
+    """With their mean as its score, since a search finds whatever one network alone overlooks."""
+    figures = dict(outcome.figures)
+    second = figures.pop(SECOND, None)
+    if second is None:
+        return outcome
+    total = outcome.score - (-second if sign == 1 else second)
+    influence = None if total.influence is None else total.influence / 2
+    return Outcome(Estimate(total.value / 2, influence), outcome.excesses, figures)
+
+
+def _with_shortfall(outcome: Outcome) -> Outcome:
+    """Each standard error of agreement under its limit costs one of the score.
+
+    Few samples seldom fail the guard outright, so a search would drift to what the final ones refuse.
+    """
+    score, shortfall = outcome.score, outcome.excesses.get("agreement")
+    if shortfall is None or shortfall.value <= 0 or not shortfall.margin or not score.margin:
+        return outcome
+    penalty = shortfall.value / shortfall.margin * score.margin
+    return replace(outcome, score=replace(score, value=score.value + penalty))
 
 
 def _at(seeds: range, numbers: range) -> range:

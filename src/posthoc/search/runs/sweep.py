@@ -29,7 +29,7 @@ from posthoc.report.tables import with_margin
 from posthoc.scoring.colours import colours_of_model
 from posthoc.scoring.evaluation import reading_options
 from posthoc.scoring.outcome import Outcome
-from posthoc.scoring.panel import SECOND, Panel, scoring_importer
+from posthoc.scoring.panel import Panel, scoring_importer
 from posthoc.scoring.realism import copying_warning, score_of_real
 from posthoc.scoring.scorer import Scorer, check_scorable
 from posthoc.search.driver import drive
@@ -43,6 +43,7 @@ from posthoc.search.runs.gallery import facts_of, gallery_of
 from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
 from posthoc.search.runs.stopping import HeldOutLosses, screened, weights_space
 from posthoc.search.runs.timetable import Timetable
+from posthoc.search.runs.yardstick import held_to
 from posthoc.search.space import Candidate, Space, snap_times
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
@@ -55,8 +56,6 @@ _FEW_REAL_IMAGES = 1000
 _COLOUR_CLIPS = 256
 _SEARCH_SHARE = 0.65
 """Of the budget, where the rest chooses among fitted samplers."""
-_DETAIL_KEPT = 0.9
-"""Of the fine detail that a known good setting draws."""
 _ROUNDING_IN_16_BITS = 0.02
 
 
@@ -185,7 +184,7 @@ class RunSweep(Sweep[Candidate]):
         if self.fits:
             space = space.costing(max(space.most_calls or 0, USUAL_CALLS))
             budget = replace(budget, total=max(int(_SEARCH_SHARE * budget.total), 2 * budget.least))
-        self._hold_to(space, list(space.baselines.values())[:1])
+        self._hold_to(space, list(space.baselines.values())[:1], in_search=True)
         fresh = None if panel.by_loss else evaluator.measure_afresh
         return Search(space.with_known_good(), evaluator.measure, budget, fresh=fresh)
 
@@ -220,10 +219,11 @@ class RunSweep(Sweep[Candidate]):
         best = min(rivals, key=lambda one: outcomes[one].rank)
 
         within = searched.costing(limit)
-        self._hold_to(within, self.space.baselines.values())
+        self._hold_to(within, self.space.baselines.values(), in_search=True)
         size = self._budget.size(2 * min(found.rounds))
         cheaper = CheaperSamplers(self.evaluator, within, self._budget.total - found.spent, size)
         chosen = cheaper.best_at_each(best, costs_within(limit))
+        self._hold_to(within, self.space.baselines.values())
 
         roles = dict(found.roles)
         if (found.roles[CHOICE].calls or 0) > limit:
@@ -241,23 +241,24 @@ class RunSweep(Sweep[Candidate]):
             barred=found.barred | {one for one in roles.values() if (one.calls or 0) > limit},
         )
 
-    def _hold_to(self, space: SamplerSpace, baselines: Iterable[Candidate]) -> None:
-        """Set the guards' limits by these baselines, and by the space's first known good setting."""
+    def _hold_to(self, space: SamplerSpace, baselines: Iterable[Candidate], in_search: bool = False) -> None:
+        """Set the guards' limits by these baselines, and the yardstick: the first known good setting.
+
+        The search is held to its agreement by a limit. The finalists are compared with it in `judge`.
+        """
         self._yardstick = next(iter(space.known_candidates().values()), None) if self.fits else None
-        if not self.panel.guards:
-            return
-        own = [one for one in (*baselines, self._yardstick) if one and one.point != BASE]
-        outcomes = list(progress.each(self.evaluator.final(own), "baselines", len(own)))
-        self.panel.set_limits(outcomes)
-        if self._yardstick and "detail" in outcomes[-1].figures:
-            self.panel.limits["detail"] = _DETAIL_KEPT * min(outcomes[-1].figures["detail"].value, 1.0)
+        own = [one for one in baselines if one.point != BASE]
+        if in_search and self._yardstick:
+            own.append(self._yardstick)
+        if self.panel.guards:
+            self.panel.set_limits(progress.each(self.evaluator.final(own), "baselines", len(own)))
 
     def judge(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
         outcomes = self.evaluator.final(candidates)
         if self._yardstick is None:
             return outcomes
         (yardstick,) = self.evaluator.final([self._yardstick])
-        return (_held_to_second_judge(outcome, yardstick, self.panel.sign) for outcome in outcomes)
+        return (held_to(yardstick, outcome, self.panel.sign) for outcome in outcomes)
 
     def write(self, winner: Candidate, path: Path) -> None:
         (outcome,) = self.judge([winner])
@@ -362,18 +363,6 @@ def _is_fitted(config: SweepConfig, space: SamplerSpace, chosen: Collection[str]
         return False
     named = {key.split(".")[1] for key in chosen if key.startswith("sample.")} | config.options.keys()
     return not named & {*SolverConfig.model_fields, "guidance_interval", "fitted"}
-
-
-def _held_to_second_judge(outcome: Outcome, yardstick: Outcome, sign: int) -> Outcome:
-    """What wins by the first judge must not lose by the second."""
-    if (
-        SECOND not in outcome.figures
-        or SECOND not in yardstick.figures
-        or yardstick.score.beats(outcome.score)
-    ):
-        return outcome
-    behind = outcome.figures[SECOND] - yardstick.figures[SECOND]
-    return replace(outcome, excesses={**outcome.excesses, SECOND: behind if sign == 1 else -behind})
 
 
 def _training_pictures(run: StoredRun) -> Dataset | None:

@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from posthoc.metrics.estimate import Estimate
+from posthoc.scoring.outcome import Outcome
+from posthoc.search.runs.yardstick import held_to
+
+
+def outcome(seed, score=40.0, agreement=0.86, detail=0.95, second_judge=45.0):
+    noise = np.random.default_rng(seed).normal(size=1000)
+    figures = {"agreement": (agreement, 0.35), "detail": (detail, 0.3), "second_judge": (second_judge, 20)}
+    estimates = {name: Estimate(value, spread * noise) for name, (value, spread) in figures.items()}
+    return Outcome(Estimate(score, 20 * noise), figures=estimates)
+
+
+@pytest.mark.parametrize(
+    ("changes", "failed"),
+    [
+        ({"score": 30, "agreement": 0.85, "detail": 0.88, "second_judge": 46}, []),
+        ({"score": 30, "agreement": 0.77}, ["yardstick_agreement"]),
+        ({"score": 30, "detail": 0.7}, ["yardstick_detail"]),
+        ({"score": 30, "second_judge": 55}, ["yardstick_second_judge"]),
+        ({"score": 80, "second_judge": 70}, []),
+    ],
+)
+def test_a_better_score_may_not_cost_anything_beyond_the_noise(changes, failed):
+    assert held_to(outcome(0), outcome(1, **changes), sign=1).failed == failed
