@@ -43,7 +43,7 @@ def drive(sweep: Sweep[C], out: Path | None) -> Record:
     The same call again resumes. Without `out` nothing is locked, kept or written.
     """
     began = monotonic()
-    folders = {path.absolute().parent for path in sweep.inputs}
+    folders = {place.parent for path in sweep.inputs for place in (path.absolute(), path.resolve())}
     with _workplace(sweep, out) as work, reading_from(folders), closing(sweep):
         sweep.prepare(work)
         if out:

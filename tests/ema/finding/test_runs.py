@@ -1,6 +1,7 @@
 """Which files make a run, what its baselines are, and what is left out. A weight is its step."""
 
 import json
+import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
@@ -129,6 +130,13 @@ def ultralytics_twice(folder):
     return [3, 4], [1, 2]
 
 
+def own_loop_twice(folder, other_start=-5000):
+    for age, step in enumerate((300, 400, 100, 200)):
+        save(weights(step + other_start * (step < 300)), folder / f"net-{step}.pt")
+        os.utime(folder / f"net-{step}.pt", (age, age))
+    return [300, 400], [100, 200]
+
+
 @pytest.mark.parametrize(
     "write",
     [
@@ -138,6 +146,7 @@ def ultralytics_twice(folder):
         kohya_with_other_settings,
         onetrainer_twice,
         ultralytics_twice,
+        own_loop_twice,
     ],
 )
 def test_two_trainings_under_one_name_are_two_runs(tmp_path, cli, write):
@@ -155,6 +164,31 @@ def test_a_resumed_training_is_one_run(tmp_path):
     for step in reversed(STEPS):  # Copied in another order, after the run was made longer.
         trainer_save(tmp_path / "trainer", step, max_steps=step)
     assert [SnapshotSet.open(tmp_path / name).times for name in ("kohya", "trainer")] == [list(STEPS)] * 2
+    own_loop_twice(tmp_path / "copied", other_start=0)
+    assert SnapshotSet.open(tmp_path / "copied").times == [*STEPS, 400]
+
+
+def test_a_longer_second_training_of_lightning_keeps_the_files_that_did_not_clash(tmp_path):
+    for start, steps in {0: (100, 200), 5000: (100, 200, 300, 400)}.items():
+        for name, step in {**{f"epoch=0-step={step}": step for step in steps}, "last": steps[-1] + 9}.items():
+            state = {
+                "state_dict": weights(start + step),
+                "global_step": step,
+                "pytorch-lightning_version": "2",
+            }
+            version = "-v1" if (tmp_path / f"{name}.ckpt").exists() else ""
+            save(state, tmp_path / f"{name}{version}.ckpt")
+    runs = {run.snapshots[0].prefix: run.times for run in SnapshotSet.open_all(tmp_path)}
+    assert runs == {"checkpoint": [100, 200, 209], "checkpoint-v1": [*STEPS, 400, 409]}
+
+
+def test_deepspeeds_folder_within_lightnings(tmp_path, cli):
+    for step in STEPS:
+        state = {"module": weights(step), "global_step": step}
+        save(state, tmp_path / f"epoch=0-step={step}.ckpt/checkpoint/mp_rank_00_model_states.pt")
+    output, printed = mean_of_last(cli, tmp_path)
+    assert value_of(torch.load(output / "checkpoint/mp_rank_00_model_states.pt")["module"]) == 200
+    assert f"load_checkpoint({str(output)!r}, tag='checkpoint', load_module_only=True)" in printed.out
 
 
 def test_ultralytics_best_and_last_are_baselines_or_else_the_run(tmp_path):

@@ -18,13 +18,13 @@ from posthoc.ema.finding.opening import (
     file_checkpoint,
     folder_checkpoint,
     holds_weights,
+    is_made_by_posthoc,
     open_checkpoint,
 )
 from posthoc.ema.finding.runs import group, join_parts, mark_incomplete, misfits
 from posthoc.ema.finding.trainers import read_name
 from posthoc.ema.finding.trainings import tell_apart
 from posthoc.ema.snapshots import (
-    FOLDER_RECORD,
     RESULT_FORMAT,
     RESULT_PREFIX,
     Snapshot,
@@ -58,9 +58,11 @@ class Catalogue:
 
 
 def _reason_by_name(path: Path) -> LeftOut | None:
+    is_a_winner = split_suffix(path)[0] == "best" and path.with_name("sweep.json").is_file()
+    if is_a_winner or is_made_by_posthoc(path):
+        return LeftOut(path, "posthoc put it there", expected=True)
     if path.is_dir():
-        is_ours = (path / FOLDER_RECORD).exists() or (path / "sweep.json").exists()
-        return LeftOut(path, _AN_OUTPUT, expected=True) if is_ours else None
+        return None
     if path.name.endswith(_UNREAD_SUFFIXES):
         return LeftOut(path, "a format that is not read", expected=path.suffix == ".npz")
     if path.name.startswith("training-state-") or TRAINING_STATE.fullmatch(path.name):
@@ -111,9 +113,6 @@ def _open_file(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found
 
 
 def _open(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found | LeftOut:
-    swept = split_suffix(path)[0] == "best" and path.with_name("sweep.json").is_file()
-    if swept or path.name in ("sweep-cache", "superseded", "set-aside"):
-        return LeftOut(path, "posthoc put it there", expected=True)
     try:
         if not path.is_dir():
             return _open_file(path, name, options)
@@ -153,7 +152,7 @@ def _trainings(catalogue: Catalogue, everything: list[Found], options: ReadOptio
     """The files of each training, by the name that --inprefix takes."""
     everything, partial = join_parts(everything, options.prefix, options.step_pattern)
     catalogue.left_out += partial
-    trainings = {}
+    trainings: dict[str, list[Found]] = {}
     for run, members in _groups(everything, options.prefix).items():
         reasons = misfits(members)
         catalogue.left_out += [LeftOut(found.path, reason) for found, reason in reasons.items()]

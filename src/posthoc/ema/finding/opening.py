@@ -9,7 +9,9 @@ from posthoc.ema.checkpoint import Checkpoint, Facts, LeftOut
 from posthoc.ema.finding import deepspeed, distcp, trainers
 from posthoc.ema.finding.names import split_suffix
 from posthoc.ema.finding.trainers import MEGATRON_RELEASE, MEGATRON_TRACKER
+from posthoc.ema.snapshots import FOLDER_RECORD
 from posthoc.errors import PosthocError, first_few
+from posthoc.storage.atomic import SET_ASIDE
 from posthoc.storage.copying import lies_inside
 from posthoc.storage.text import config_in, read_json
 from posthoc.weights.contents import Contents
@@ -27,7 +29,7 @@ UNREAD_SUFFIXES = (".h5", ".hdf5", ".keras", ".msgpack", ".gguf", ".onnx", ".pdp
 # Beside whole weights, what DeepSpeed, FSDP or torchtitan saved in pieces is the same model again.
 _PIECES = re.compile(r"global_step\d+|pytorch_model_fsdp_\d+|sharded")
 _EMA_FOLDER = re.compile(r"(?:(.+)[-_])?ema|ema[-_](.+)")
-_OF_A_RUN = re.compile(r"checkpoints?([-_]\d+)?|snapshots")
+_OF_A_RUN = re.compile(r"checkpoint[-_]\d+|last-checkpoint|checkpoints|snapshots")
 _OTHER_FORM = "the trainer's EMA, in another form than the model"
 _MOST_SEARCHED = 2000  # folders, of which a data set may have millions
 
@@ -84,6 +86,12 @@ def holds_weights(folder: Path) -> bool:
             if name.endswith((*SUFFIXES, *UNREAD_SUFFIXES, ".distcp")) and not name.startswith("."):
                 return True
     return False
+
+
+def is_made_by_posthoc(folder: Path) -> bool:
+    """Whether it is an average, a sweep's result, or what one of those moved out of its way."""
+    is_named_so = folder.name in ("sweep-cache", "superseded", SET_ASIDE)
+    return is_named_so or any((folder / name).exists() for name in (FOLDER_RECORD, "sweep.json"))
 
 
 def _model_name(path: Path) -> str:
@@ -164,6 +172,10 @@ class _FolderReader:
                 self.leave_out(inner, "a link to a folder that holds it")
             elif TRAINING_STATE.fullmatch(inner.name) or (own and _PIECES.fullmatch(inner.name)):
                 self.leave_out(inner, "training state", expected=True)
+            elif own and inner.name == "original":
+                self.leave_out(inner, "the same weights in another format", expected=True)
+            elif is_made_by_posthoc(inner):
+                self.leave_out(inner, "posthoc put it there", expected=True)
             elif not _EMA_FOLDER.fullmatch(inner.name):
                 self.read(inner, models)
             else:

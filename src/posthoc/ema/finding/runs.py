@@ -10,6 +10,7 @@ from posthoc.ema.finding.found import Found
 from posthoc.ema.finding.names import DEFAULT_RUN, MARK, SEPARATORS, Name, split_part, split_suffix
 from posthoc.ema.finding.opening import joined_parts
 from posthoc.ema.finding.trainers import read_name
+from posthoc.ema.finding.trainings import follow_versions
 from posthoc.weights.layout import DamagedFile
 
 Runs = dict[str, list[Found]]
@@ -32,6 +33,7 @@ def _unmarked(text: str) -> str:
 
 def _by_variant(run: str, members: list[Found]) -> Runs:
     """`a-step100` and `a-step100-ema` are of two runs, but a date or a loss in a name changes within one."""
+    follow_versions(members)
     variants: Runs = defaultdict(list)
     for found in members:
         variants[found.name.variant].append(found)
