@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import posthoc
 from posthoc import PosthocError
+from posthoc.search.store import RowStore
 
 pytestmark = [
     pytest.mark.usefixtures("no_plots"),
@@ -216,3 +217,20 @@ def test_on_windows_a_candidate_that_is_still_mapped_stops_nothing(tmp_path, mon
     monkeypatch.delattr(os, "symlink")
     assert sweep(run, score, takes="path")["winner"]["score"] == pytest.approx(1, abs=0.01)
     assert not list((tmp_path / "out").glob(".partial-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deleted", [1, 4])
+def test_a_language_model_is_delivered_whole_after_a_checkpoint_was_deleted(tmp_path, monkeypatch, deleted):
+    import language_models as tiny
+
+    model, write = tiny.llama(), RowStore._write
+    run = tiny.wander(model, tmp_path / "run", tiny.tokenizer(), steps=4)
+    text = tiny.write_lines(tmp_path / "valid.jsonl", [{"text": f"{q} {a}"} for q, a in tiny.pairs(15)])
+    gone = run / f"checkpoint-{deleted}"
+    monkeypatch.setattr(RowStore, "_write", lambda *row: shutil.rmtree(gone, True) or write(*row))
+    record = posthoc.sweep_checkpoints(run, tmp_path / "out", text=text)
+    assert [item["name"] for item in record["left_out"]] == [gone.name]
+    assert (
+        type(model).from_pretrained(tmp_path / "out/best") and (tmp_path / "out/best/tokenizer.json").exists()
+    )
