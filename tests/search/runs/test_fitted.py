@@ -61,7 +61,9 @@ def test_other_steps_and_edits_take_the_solver(teacher, fitted):
     assert torch.equal(fitted.sample([0], image=picture), teacher.sample([0], image=picture))
 
 
-def test_a_sweep_fits_every_cost_and_counts_its_calls_truly(cli, run, tmp_path):
+def test_a_sweep_fits_every_cost_and_counts_its_calls_truly(cli, run, tmp_path, monkeypatch):
+    # So weak a model ties at all costs, and its curve would be one point.
+    monkeypatch.setattr("posthoc.search.verdict._simplest_tie", lambda best, *_: best)
     out, sizes = tmp_path / "out", ["--budget", 330, "sweep.pictures=1", "sweep.screen_images=0"]
     record = json.loads(cli("sweep", run, "--calls", 4, "--out", out, *sizes, "--json").ok().out)
     roles = {role: row for row in record["final"] for role in row["roles"]}
