@@ -57,7 +57,7 @@ def trained(name, options):
     if not (run := options.folder / name).exists():
         quiet = ["preview.every=0", "sweep.enabled=false", f"train.device={options.device}"]
         command("train", "fashion-mnist", *overrides, *quiet, "--out", run, source=options.release)
-    return run, Judges(options.folder / "judges" / name[0], real, options.device)
+    return run, Judges(options.folder / "judges" / name[0], real, options.device, options.judges)
 
 
 def by_hand(run, device):
@@ -115,6 +115,7 @@ if __name__ == "__main__":
     parser.add_argument("--cifar", type=Path)
     parser.add_argument("--samples", default="96k")
     parser.add_argument("--release", type=Path, help="Its src/ folder. By default it is taken from git.")
+    parser.add_argument("--judges", choices=["fp32", "bf16"], default="fp32", help="Their precision.")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     arguments.release = arguments.release or source_of_release(arguments.folder)

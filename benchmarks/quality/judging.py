@@ -13,6 +13,7 @@ from torch import nn
 from posthoc import media
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
+from posthoc.devices import autocast
 
 FRESH_SEEDS = range(100_000, 100_600)
 """A sweep chooses on seeds from 10^9 and confirms on seeds from 0."""
@@ -76,10 +77,11 @@ class Judges:
     other `real` images and labels, the classifier is a linear one on their ResNet features.
     """
 
-    def __init__(self, folder, real=None, device="cpu"):
+    def __init__(self, folder, real=None, device="cpu", precision="fp32"):
         from sklearn.linear_model import RidgeClassifier
         from transformers import Dinov2Model, ResNetModel
 
+        self.precision = precision
         (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
         self.dino = Dinov2Model.from_pretrained("facebook/dinov2-small").eval().to(device)
         self.resnet = ResNetModel.from_pretrained("microsoft/resnet-50").eval().to(device)
@@ -102,7 +104,8 @@ class Judges:
         def through(network, edge):
             resized = F.interpolate(images / 255, edge, mode="bicubic", antialias=True).clamp(0, 1)
             parts = ((resized - mean) / std).to(network.device).split(50)
-            return torch.cat([network(part).pooler_output.flatten(1) for part in parts]).cpu()
+            with autocast(network.device, self.precision):
+                return torch.cat([network(part).pooler_output.flatten(1) for part in parts]).float().cpu()
 
         return {"dinov2": through(self.dino, 56), "resnet": through(self.resnet, 64)}
 
