@@ -119,6 +119,15 @@ def of_a_pipeline(folder, request):
     )
 
 
+def of_a_model_folder(folder, request):
+    run = request.getfixturevalue("runs").trained(*LEARNED)
+    posthoc.load(run).save(model := folder / "model")
+    return Case(
+        lambda out: posthoc.sweep_pipeline(model, out, calls=2, budget=1, steps=4),
+        lambda: posthoc.load(run, std="plain").save(model),
+    )
+
+
 def in_python(folder, request, **options):
     run = scattered(folder / "checkpoints")
     return Case(
@@ -146,7 +155,10 @@ KINDS = [by_function, by_command, in_python, among_lengths, of_a_run]
 
 
 @pytest.fixture(
-    params=[*KINDS, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (by_text, of_a_pipeline))]
+    params=[
+        *KINDS,
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in (by_text, of_a_pipeline, of_a_model_folder)),
+    ]
 )
 def case(request, tmp_path):
     (inputs := tmp_path / "inputs").mkdir()

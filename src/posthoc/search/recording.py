@@ -25,6 +25,7 @@ def rows_of(
         values = {
             "label": str(candidate),
             "calls": candidate.calls,
+            "predicted_error": None,
             **sweep.row(candidate),
             "samples": samples,
             "score": finite(sign * outcome.value),
@@ -69,6 +70,7 @@ def record_of(sweep: Sweep[C], shortlist: Shortlist[C], verdict: Verdict[C]) -> 
         rounds=rounds,
         screen=[],
     )
+    record.details["defaults"] = {}  # The baselines' settings, where a sweep has any.
     if verdict.shipped:
         row = final[verdict.roles[verdict.shipped]]
         record.gain = Gain(over=verdict.shipped.title, label=row.label, value=row.gap, margin=row.gap_margin)
