@@ -2,10 +2,11 @@
 
     python -m benchmarks.quality.choosing_loras FOLDER --cifar CIFAR --base text horse ship frog
 
-Each subject is 20 pictures of a CIFAR-10 class. The judge is the MMD, in the third stage of microsoft/resnet-50,
-to that class's 400 test pictures; for the text model they are put in the prompts' settings. The sweep sees
-neither that network nor those pictures. The grid has 16 pictures in each cell of checkpoints by strengths, and
-the judge itself ranks it: its best few cells that do not copy are drawn again, and the best of those counts.
+Each subject is 20 pictures of a CIFAR-10 class. The judge is the MMD to that class's 400 test pictures, in
+the third stage of microsoft/resnet-50; for the text model they are put in the prompts' settings. The sweep
+sees neither that network nor those pictures. The grid has 16 pictures in each cell of checkpoints by
+strengths, and the judge itself ranks it: its best three cells that do not copy are drawn again, and the best
+of those counts.
 """
 
 import argparse
@@ -67,11 +68,14 @@ class Painter:
         self.base = {name: weight.clone() for name, weight in pipe.unet.state_dict().items()}
 
     def __call__(self, file, strength, seeds):
-        factors = {name.removeprefix("unet."): one.to(self.pipe.device) for name, one in load_file(file).items()}
+        factors = {
+            name.removeprefix("unet."): one.to(self.pipe.device) for name, one in load_file(file).items()
+        }
         weights = dict(self.base)
         for name in (name.removesuffix(".lora_A.weight") for name in factors if ".lora_A." in name):
             change = factors[f"{name}.lora_B.weight"].flatten(1) @ factors[f"{name}.lora_A.weight"].flatten(1)
-            weights[f"{name}.weight"] = weights[f"{name}.weight"] + strength * change.view_as(weights[f"{name}.weight"])
+            weight = weights[f"{name}.weight"]
+            weights[f"{name}.weight"] = weight + strength * change.view_as(weight)
         self.pipe.unet.load_state_dict(weights)
         arguments = {"batch_size": len(seeds)}
         if hasattr(self.pipe, "encode_prompt"):
@@ -79,7 +83,9 @@ class Painter:
             arguments = {"prompt": prompts, "guidance_scale": GUIDANCE, "clean_caption": False}
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         with torch.autocast(self.pipe.device.type, torch.bfloat16):
-            drawn = self.pipe(**arguments, generator=generators, num_inference_steps=self.steps, output_type="np")
+            drawn = self.pipe(
+                **arguments, generator=generators, num_inference_steps=self.steps, output_type="np"
+            )
         self.pipe.unet.load_state_dict(self.base)
         return torch.from_numpy(drawn.images).permute(0, 3, 1, 2)
 
@@ -154,7 +160,8 @@ def measure(pipe, base, name, options):
     contenders["grid"] = min(
         leaders[:GRID_FINALISTS], key=lambda cell: (fresh[cell][1] > MOST_COPIES, fresh[cell][0].value)
     )
-    print(f"{name}: {record['winner']['label']}, from {record['spent']} pictures against {len(cells) * GRID_PICTURES}")
+    drawn = f"{record['spent']} pictures against {len(cells) * GRID_PICTURES}"
+    print(f"{name}: {record['winner']['label']}, from {drawn}")
     for role, (file, strength) in contenders.items():
         score, copied, _ = fresh[file, strength]
         gap = score - fresh[winner, 1.0][0]

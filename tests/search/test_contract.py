@@ -3,12 +3,15 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import lora_runs
+import pipelines
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -151,7 +154,20 @@ def of_a_run(folder, request):
     )
 
 
-KINDS = [by_function, by_command, in_python, among_lengths, of_a_run]
+def of_loras(folder, request):
+    runs = request.getfixturevalue("runs")
+    base, loras = lora_runs.trained(runs, "pixel")
+    loras, images = shutil.copytree(loras, folder / "loras"), pipelines.saved(runs, "pixel")[1]
+
+    def weaken():
+        for file in loras.iterdir():
+            save_file({name: tensor / 2 for name, tensor in load_file(file).items()}, file)
+
+    options = {"data": images, "base": base, "budget": 48, "settings": {"steps": 1}}
+    return Case(lambda out: posthoc.sweep_loras(loras, out, **options), weaken)
+
+
+KINDS = [by_function, by_command, in_python, among_lengths, of_a_run, of_loras]
 
 
 @pytest.fixture(

@@ -116,6 +116,9 @@ def test_a_sweeps_result_is_sampled_scored_and_compared(cli, runs, tmp_path, mon
     scored = np.asarray(Image.open(out / "finalists/1/000.png")).astype(int)
     for name in ("winner", "lone"):
         assert np.abs(np.asarray(Image.open(tmp_path / name / "000000.png")) - scored).max() <= 1
+    cli("sample", loras, "--base", base, *prompt, "--out", tmp_path / "all").refused("holds 3 adapters")
+    shutil.copy(lone, shutil.copytree(base, tmp_path / "with-example"))
+    assert posthoc.load(tmp_path / "with-example").blueprint["task"] == "pipeline"
     cli("export", out, "--to", "diffusers", "--out", tmp_path / "merged").refused("its trainer's form")
 
     flags = ("--ref", images, "--base", base, "--images", 4, "--json")

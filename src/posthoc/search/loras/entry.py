@@ -8,6 +8,7 @@ from typing import Any
 from posthoc import distributed, invocation, progress
 from posthoc.config.scoring import find_features
 from posthoc.config.targets import Importer
+from posthoc.ema.collection import SnapshotSet
 from posthoc.errors import PosthocError, quietly
 from posthoc.families.pipelines.adapters.files import is_adapter
 from posthoc.families.pipelines.opening import opens_as_pipeline
@@ -77,7 +78,7 @@ def sweep_loras(
     pictures = None if budget is None else parse_count(budget)
     seconds = None if time_limit is None else parse_seconds(time_limit)
     with progress.shown(show):
-        (run,), subject = open_runs(loras, False, reading), Subject.open(data, caption)
+        run, subject = _open_run(loras, reading), Subject.open(data, caption)
         source: Source
         if draw is not None:
             source = DrawnByProgram(run, draw, None if timeout is None else parse_seconds(timeout))
@@ -88,10 +89,17 @@ def sweep_loras(
         return drive(sweep, Path(out)).dump()
 
 
+def _open_run(loras: Name, reading: dict[str, Any]) -> SnapshotSet:
+    """Of a single file, only the strength is searched."""
+    if Path(loras).is_file():
+        return SnapshotSet.of_model(Path(loras), **reading)
+    return open_runs(loras, False, reading)[0]
+
+
 def holds_adapters(folder: Name, base: str, reading: dict[str, Any]) -> bool:
     """Whether these checkpoints are adapters in a trainer's form, and `base` is a pipeline."""
     if not opens_as_pipeline(base):
         return False
     with quietly():
-        latest = open_runs(folder, False, reading)[0].snapshots[-1]
+        latest = _open_run(folder, reading).snapshots[-1]
     return latest.kind == "checkpoint" and is_adapter(latest.path)

@@ -72,7 +72,7 @@ class Seen:
     colours: Tensor
     matches: Matches
     is_sound: bool
-    """False if a picture is black, as when the weights or the arithmetic overflowed."""
+    """False if all are black, as when a program's arithmetic overflowed."""
 
     def pairs(self, other: "Seen") -> tuple[Tensor, Tensor]:
         """Which of its pictures share their prompt with which of `other`, and which their seed."""
@@ -99,7 +99,7 @@ class Measures:
         pictures = squares(pictures)
         colours = area_resize(pictures / 255, _COLOUR_CELLS).flatten(1)
         features = F.normalize(self.extractor(pictures))
-        is_sound = bool(pictures.flatten(1).any(1).all())
+        is_sound = bool(pictures.any())
         return Seen(shots, features, colours, self._copies.match(pictures), is_sound)
 
     def likeness(self, seen: Seen) -> Estimate:

@@ -38,6 +38,8 @@ _FEWEST_JUDGED, _PICTURES_A_JUDGED = 16, 15
 _FEWEST_PICTURES, _MOST_PICTURES = 48, 100_000
 _RUNNERS_UP = ("runner-up", "third")
 _SHOWN_ORIGINALS = 8
+_ROUNDING_OF_PIXELS = 0.1
+"""The mean difference, of 255, between two drawings of one picture on a GPU."""
 _BEST_LOSS = "best held-out loss"
 
 
@@ -52,7 +54,6 @@ class LoraSweep(Sweep[Average]):
     """The winner has the best likeness among those that follow prompts, vary, and do not copy."""
 
     metric = LIKENESS
-    rounding = 0.01
 
     def __init__(
         self,
@@ -268,10 +269,16 @@ class LoraSweep(Sweep[Average]):
         return sorted(shuffled(len(self.subject.listed))[:_SHOWN_ORIGINALS])
 
     def rescore(self, winner: Average, path: Path) -> Outcome:
-        """Its first pictures are drawn again, in place of those that were judged."""
+        """Its first pictures are drawn again. If they are not the ones that were judged, so are the rest."""
         judged = self._pictures(winner, self.judged or 0, True)
         again = self.source.draw_written(path, self._shots(range(BLOCK), True))
-        return self._outcome_of(self._see(torch.cat([again, judged[len(again) :]]), True))
+        if (again.float() - judged[: len(again)]).abs().mean() <= _ROUNDING_OF_PIXELS:
+            again = judged
+        elif len(again) < len(judged):
+            again = torch.cat(
+                [again, self.source.draw_written(path, self._shots(range(BLOCK, len(judged)), True))]
+            )
+        return self._outcome_of(self._see(again, True))
 
     def _finalist(self, one: Average) -> Finalist:
         seen, influence = self._seen[one], self._outcomes[one].score.influence

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from posthoc.errors import PosthocError, first_line
-from posthoc.families.pipelines.adapters.files import EMBEDDING_PREFIX, AdapterFile, adapter_files
+from posthoc.families.pipelines.adapters.files import EMBEDDING_PREFIX, AdapterFile, one_adapter
 from posthoc.families.pipelines.adapters.loaders import Job, Loader, loaders_for, parts_of
 from posthoc.families.pipelines.adapters.names import encoder_part
 from posthoc.families.pipelines.files import library
@@ -130,9 +130,7 @@ def _encoder_layers(pipe: Any) -> list[nn.Module]:
 @contextmanager
 def adapter_on(pipe: Any, path: Path) -> Iterator[Applied]:
     """Within the block, the diffusers pipeline `pipe` has the whole adapter in `path`, a file or folder."""
-    files, plain_encoders = adapter_files(path), _encoder_layers(pipe)
-    if not files:
-        raise PosthocError(f"{path} holds no LoRA or other adapter.")
+    files, plain_encoders = one_adapter(path), _encoder_layers(pipe)
     with ExitStack() as stack:
         loaders = [_load(pipe, file, f"adapter{number}", stack) for number, file in enumerate(files)]
         for part in parts_of(pipe).values():

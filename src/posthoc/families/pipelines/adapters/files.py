@@ -126,6 +126,19 @@ def adapter_files(path: Path) -> list[AdapterFile]:
     return [AdapterFile(file) for file in files]
 
 
+def one_adapter(path: Path) -> list[AdapterFile]:
+    """`adapter_files`, where each is for another part of the pipeline."""
+    files = adapter_files(path)
+    if not files:
+        raise PosthocError(f"{path} holds no LoRA or other adapter.")
+    if len({(file.path.parent, file.is_for_low_noise) for file in files}) < len(files):
+        raise PosthocError(
+            f"{path} holds {len(files):,} adapters, such as {files[0].path.name}. Name one of them, or let "
+            "`posthoc sweep` find the best."
+        )
+    return files
+
+
 def is_adapter(path: Path) -> bool:
     try:
         return path.exists() and bool(adapter_files(path))

@@ -6,11 +6,11 @@ from typing import Any
 
 from posthoc.errors import PosthocError
 from posthoc.families.importing import Format, Source
-from posthoc.families.pipelines.adapters.files import adapter_files, is_adapter
+from posthoc.families.pipelines.adapters.files import is_adapter, one_adapter
+from posthoc.families.pipelines.files import INDEX
 from posthoc.storage.text import config_in
 from posthoc.tasks.model import Model
 from posthoc.tasks.model_folder import is_model_folder
-from posthoc.weights.adapters import ADAPTER_CONFIG
 
 _RECORD = "sweep.json"
 
@@ -24,9 +24,11 @@ def _adapter_in(path: Path) -> Path:
 
 def _recognises(source: Source) -> bool:
     path = _adapter_in(source.path)
-    if path.is_dir() and (is_model_folder(path) or not any(path.glob("*.safetensors"))):
-        return False
-    return (path.is_dir() or path.suffix in (".safetensors", ".bin")) and is_adapter(path)
+    if not path.is_dir():
+        return path.suffix in (".safetensors", ".bin") and is_adapter(path)
+    # A pipeline's repository may come with a LoRA, as SDXL's does.
+    is_whole = is_model_folder(path) or (path / INDEX).is_file()
+    return not is_whole and any(path.glob("*.safetensors")) and is_adapter(path)
 
 
 def _sweep_of(adapter: Path) -> dict[str, Any]:
@@ -37,8 +39,9 @@ def _sweep_of(adapter: Path) -> dict[str, Any]:
 
 def _open(source: Source) -> Model:
     adapter = _adapter_in(source.path)
-    record, given = _sweep_of(adapter), source.companions.base
-    base = given or record.get("base") or config_in(adapter, ADAPTER_CONFIG).get("base_model_name_or_path")
+    files, record = one_adapter(adapter), _sweep_of(adapter)
+    swept_on = record.get("base") or record.get("facts", {}).get("Base")  # A sweep by loss has the second.
+    base = source.companions.base or swept_on or files[0].settings.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise PosthocError(f"{source.name} is an adapter. Name the pipeline that it goes on with --base.")
     settings = {"scheduler": "own"} | dict(record.get("sample") or {})
@@ -53,11 +56,10 @@ def _open(source: Source) -> Model:
         "sample": settings,
     }
     model = source.build(blueprint)
-    trigger = adapter_files(adapter)[0].trigger
     return replace(
         model,
         blueprint=model.blueprint | {"data": model.task.spec.model_dump(mode="json")},
-        origin={"trigger": trigger} if trigger else {},
+        origin={"trigger": files[0].trigger} if files[0].trigger else {},
         precision=precision,
     )
 
