@@ -163,7 +163,7 @@ def of_loras(folder, request):
         for file in loras.iterdir():
             save_file({name: tensor / 2 for name, tensor in load_file(file).items()}, file)
 
-    options = {"data": images, "base": base, "budget": 48, "settings": {"steps": 1}}
+    options = {"data": images, "base": base, "budget": 48, "settings": {"steps": 2}}
     return Case(lambda out: posthoc.sweep_loras(loras, out, **options), weaken)
 
 
