@@ -10,6 +10,7 @@ from typing import Self
 from torch import Tensor
 
 from posthoc.data.config import DataConfig
+from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.data.sources import open_data
 from posthoc.data.types import Dataset
 from posthoc.errors import PosthocError, quietly
@@ -29,8 +30,10 @@ def stills(samples: Tensor) -> Tensor:
 
 
 def open_pictures(name: str, size: int | tuple[int, int], caption: str | None = None) -> Dataset:
-    """The middle of each picture, in colour."""
-    config = DataConfig(path=name, resolution=size, channels=3, captions=caption, labels=False, memory=0)
+    """The middle of each picture, in colour. Videos may have any lengths, since each gives one frame."""
+    has_videos = any(file.suffix.lower() in VIDEO_SUFFIXES for file in Path(name).rglob("*"))
+    shape = {"resolution": size, "channels": 3, "frames": 1 if has_videos else None}
+    config = DataConfig.parse({"path": name, "captions": caption, "labels": False, "memory": 0} | shape)
     return open_data(config, adjustable=False).reference
 
 
