@@ -3,8 +3,6 @@
 Nothing here uses posthoc: these are runs as another trainer would leave them.
 """
 
-import time
-
 import numpy as np
 import torch
 from PIL import Image
@@ -170,10 +168,10 @@ def text_model(cifar, unseen, steps, device, batch=128, width=64):
     return pipe
 
 
-def train_lora(pipe, files, held_out, folder, steps, rate, device, seconds=float("inf")):
+def train_lora(pipe, files, held_out, folder, steps, rate, device):
     """Writes the checkpoints, and gives each one's loss on the `held_out` files, by its step."""
     torch.manual_seed(1)
-    has_text, began = hasattr(pipe, "encode_prompt"), time.monotonic()
+    has_text = hasattr(pipe, "encode_prompt")
     text = pipe.encode_prompt(CAPTION, False)[0] if has_text else None
     layers = pipe.unet.requires_grad_(False).named_modules()
     base = {name: one.weight for name, one in layers if isinstance(one, torch.nn.Linear | torch.nn.Conv2d)}
@@ -203,6 +201,4 @@ def train_lora(pipe, files, held_out, folder, steps, rate, device, seconds=float
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(2)
             losses[done] = float(loss(unseen.repeat(16 if device.type == "cuda" else 1, 1, 1, 1), plain=True))
-        if time.monotonic() - began > seconds:
-            break
     return losses

@@ -27,6 +27,8 @@ from posthoc.metrics.estimate import Estimate
 
 STRENGTHS, GRID_PICTURES, GRID_FINALISTS = (0.4, 0.6, 0.8, 1.0, 1.2), 16, 3
 GRID_SEEDS, FRESH_SEEDS = 50_000, 100_000
+UNSEEN = ("horse", "ship", "frog", "truck")
+"""The classes that the text model is not trained on."""
 MOST_COPIES, GUIDANCE = 0.05, 2.0
 
 
@@ -102,7 +104,7 @@ def open_base(options):
 
     if not (folder := options.folder / "base").exists():
         sizes = options.base_steps, options.device, options.base_batch, options.width
-        subjects.text_model(options.cifar, options.subjects, *sizes).save_pretrained(folder)
+        subjects.text_model(options.cifar, UNSEEN, *sizes).save_pretrained(folder)
     pipe = diffusers.IFPipeline.from_pretrained(folder).to(options.device)
     pipe.set_progress_bar_config(disable=True)
     return pipe, str(folder)
@@ -176,7 +178,7 @@ def measure(pipe, base, name, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("subjects", nargs="+", choices=subjects.CLASSES)
+    parser.add_argument("subjects", nargs="+", choices=UNSEEN)
     parser.add_argument("--cifar", type=Path, required=True, help="holds train/CLASS and test/CLASS")
     parser.add_argument("--base", choices=("pixel", "text"), default="text")
     parser.add_argument("--device", type=torch.device, default="cpu")

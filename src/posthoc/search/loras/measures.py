@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -125,14 +127,17 @@ class Measures:
 
 
 def _following(seen: Seen, base: Seen) -> Estimate | None:
-    own, usual = _responses(seen, base), _responses(base, base)
-    if own is None or usual is None or not Estimate(0.0, 0 * usual.numpy()).beats(Estimate.mean_of(usual)):
-        return None
-    return Estimate.mean_of(own / usual.mean())
+    """The mean of the responses in features and in colours, each as a share of the base's own."""
+    shares = []
+    for kind in ("features", "colours"):
+        own, usual = _response(seen, base, kind), _response(base, base, kind)
+        if own and usual and usual.value > (usual.margin or 0):
+            shares.append((own.value + cast(np.ndarray, own.influence)) / usual.value)
+    return Estimate.mean_of(np.mean(shares, 0)) if shares else None
 
 
-def _responses(seen: Seen, base: Seen) -> Tensor | None:
-    """For each picture: how far a change of prompt at its seed moves it the way that it moves the base's.
+def _response(seen: Seen, base: Seen, kind: str) -> Estimate | None:
+    """How far a change of prompt at one seed moves the pictures the way that it moves the base's.
 
     The base's way is taken from other seeds, or a candidate would score just for being near the base.
     """
@@ -142,8 +147,12 @@ def _responses(seen: Seen, base: Seen) -> Tensor | None:
     guides = (same_prompt & ~same_seed).float()
     if not partners.any(1).all() or not guides.any(1).all():
         return None
-    partner, cosines = partners.float().argmax(1), []
-    for own, theirs in ((seen.features, base.features), (seen.colours, base.colours)):
-        expected = guides @ theirs / guides.sum(1, keepdim=True)
-        cosines.append(F.cosine_similarity(own - own[partner], expected - expected[partner]))
-    return torch.stack(cosines).mean(0)
+    partner = partners.float().argmax(1)
+    own, expected = getattr(seen, kind), guides @ getattr(base, kind) / guides.sum(1, keepdim=True)
+    moved, way = own - own[partner], expected - expected[partner]
+    along, whole = (moved * way).sum(1).double(), way.square().sum(1).double()
+    if not whole.any():
+        return None
+    # The slope of a regression, and each picture's influence on it.
+    slope = along.sum() / whole.sum()
+    return Estimate(float(slope), ((along - slope * whole) / whole.mean()).numpy())

@@ -1,6 +1,7 @@
-"""Which checkpoints, averages and strengths get pictures, and which of the measures' values are too poor."""
+"""Which checkpoints, averages and strengths get pictures, and which values of the measures are too poor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,8 +11,12 @@ from posthoc.search.loras.prompts import BLOCK
 
 STRENGTHS = (0.4, 0.6, 0.8, 1.0, 1.2)
 _MOST_COPIES = 0.05
-_KEPT = {"following": 0.7, "variety": 0.7}
+_KEPT_SHARE = 0.7
+_SHARE_OF_MARGIN = 0.5
+"""A few pictures have a wide interval, so a guard allows only half of it: about one standard error."""
 _RUNGS, _NEIGHBOURS, _RACERS = 6, 7, 3
+_RACE_LENGTH = 3
+"""In times the pictures of a first look."""
 
 
 class Cell(NamedTuple):
@@ -23,38 +28,55 @@ class Cell(NamedTuple):
 
 
 def promising(count: int, by_loss: Sequence[int]) -> list[int]:
-    """The places of `count` checkpoints without the third whose held-out loss is worst.
+    """The places of `count` checkpoints, without the third whose held-out loss is worst.
 
-    The best pictures often come after the best loss, so it is trusted no further.
+    The best pictures often come long after the best loss, so it is trusted no further.
     """
     worst = by_loss[len(by_loss) - len(by_loss) // 3 :]
     return [place for place in range(count) if place not in worst]
 
 
+def copies(outcome: Outcome) -> bool:
+    return "copies" in outcome.figures and outcome.figures["copies"].value > _MOST_COPIES
+
+
 def limits_from(outcomes: Iterable[Outcome], base: Outcome | None) -> dict[str, float]:
-    sound = [outcome for outcome in outcomes if outcome.value < float("inf")]
+    """The worst that a winner may be by each measure.
+
+    Learning a subject costs some variety and some response to prompts, and how much depends on the subject.
+    So the limits are a share of the best among the candidates that have gained half of the most likeness.
+    """
     limits = {"copies": _MOST_COPIES}
-    if not sound:
+    sound = [outcome for outcome in outcomes if outcome.value < math.inf]
+    original = [outcome for outcome in sound if not copies(outcome)] or sound
+    if not original:
         return limits
-    best = min(outcome.value for outcome in sound)
-    start = base.value if base else max(outcome.value for outcome in sound)
-    learned = [outcome for outcome in sound if outcome.value <= max((start + best) / 2, best)]
-    for name, share in _KEPT.items():
+    best = min(outcome.value for outcome in original)
+    start = base.value if base else max(outcome.value for outcome in original)
+    learned = [outcome for outcome in original if outcome.value <= max((start + best) / 2, best)]
+    for name in ("following", "variety"):
         if values := [outcome.figures[name].value for outcome in learned if name in outcome.figures]:
-            limits[name] = share * min(max(values), 1.0)
+            of_base = base.figures[name].value if base and name in base.figures else 1.0
+            limits[name] = _KEPT_SHARE * max(min(max(values), of_base, 1.0), 0.0)
     return limits
 
 
 def held_to(outcome: Outcome, limits: Mapping[str, float]) -> Outcome:
+    """With its guards. A copy counts however few pictures there are."""
     excesses = {}
-    for name in limits.keys() & outcome.figures.keys():
-        excess = outcome.figures[name].value - limits[name]
-        excesses[name] = Estimate(excess if name == "copies" else -excess)
-    return replace(outcome, excesses=dict(sorted(excesses.items())))
+    for name, figure in outcome.figures.items():
+        if name == "copies":
+            excesses[name] = Estimate(figure.value - limits[name])
+        elif limits.get(name):
+            noise = None if figure.influence is None else _SHARE_OF_MARGIN * figure.influence
+            excesses[name] = Estimate(limits[name] - figure.value, noise)
+    return replace(outcome, excesses=excesses)
 
 
 @dataclass
 class LoraSearch:
+    """A ladder of checkpoints, a climb from the best rung, and a race. All get the same prompts and seeds."""
+
     measure: Callable[[Cell, int], Outcome]
     """On the first so many pictures."""
     places: Sequence[int]
@@ -72,16 +94,20 @@ class LoraSearch:
 
     def run(self) -> list[Cell]:
         """The candidates that were tried, from the best down."""
-        size = max(self.budget // (_RUNGS + _NEIGHBOURS + 2 * _RACERS) // BLOCK, 1) * BLOCK
+        looks = _RUNGS + _NEIGHBOURS + (_RACE_LENGTH - 1) * _RACERS
+        size = max(self.budget // looks // BLOCK, 1) * BLOCK
         count = min(_RUNGS, len(self.places))
         rungs = [self.places[round((rung + 1) * len(self.places) / count) - 1] for rung in range(count)]
         self._try([Cell(place, place) for place in rungs], size)
         self.limits = limits_from(self.rounds[size].values(), self.base)
-        for _ in range(_NEIGHBOURS):
-            near = (cell for leader in self._ranked(size) for cell in self._around(leader))
-            self._try([cell for cell in near if cell not in self.drawn][:1], size)
-        self._try(self._ranked(size)[:_RACERS], 3 * size)
-        return list(dict.fromkeys(cell for size in sorted(self.rounds)[::-1] for cell in self._ranked(size)))
+
+        race = (_RACE_LENGTH - 1) * _RACERS * size if self.budget >= looks * size else 0
+        while self.spent + size + race <= self.budget and (cell := next(self._untried(size), None)):
+            self._try([cell], size)
+        self._try(self._ranked(self.rounds[size])[:_RACERS], _RACE_LENGTH * size)
+
+        latest = {cell: self.rounds[size][cell] for cell, size in self.drawn.items()}
+        return self._ranked(latest)
 
     def _try(self, cells: Sequence[Cell], size: int) -> None:
         for cell in cells:
@@ -89,13 +115,30 @@ class LoraSearch:
                 self.rounds.setdefault(size, {})[cell] = self.measure(cell, size)
                 self.drawn[cell] = size
 
-    def _ranked(self, size: int) -> list[Cell]:
-        return sorted(self.rounds[size], key=lambda cell: held_to(self.rounds[size][cell], self.limits).rank)
+    def _ranked(self, outcomes: Mapping[Cell, Outcome]) -> list[Cell]:
+        """Copying is the worst fault. Likeness compares only among those with as many pictures."""
 
-    def _around(self, cell: Cell) -> list[Cell]:
-        first, last, strength = cell
-        near = [Cell(first - 1, last + 1, strength)] if self.averages else []
-        at = self.strengths.index(strength)
-        near += [Cell(first, last, other) for other in self.strengths[max(at - 1, 0) : at + 2]]
-        near += [Cell(first + step, last + step, strength) for step in (-1, 1)]
-        return [one for one in near if one.first in self.places and one.last in self.places]
+        def rank(cell: Cell) -> tuple[float, ...]:
+            outcome = held_to(outcomes[cell], self.limits)
+            faults = outcome.value == math.inf, copies(outcome), bool(outcome.failed)
+            return *faults, -self.drawn[cell], outcome.value
+
+        return sorted(outcomes, key=rank)
+
+    def _untried(self, size: int) -> Iterator[Cell]:
+        """The most hopeful first."""
+        outcomes = self.rounds[size]
+        ranked, near = self._ranked(outcomes), []
+        if copies(outcomes[ranked[0]]):  # Then all do.
+            near.append(Cell(self.places[0], self.places[0]))
+            near += [Cell(self.places[0], self.places[0], one) for one in reversed(self.strengths) if one < 1]
+        for first, last, strength in ranked:
+            if self.averages:
+                near.append(Cell(max(first - 1, self.places[0]), min(last + 1, self.places[-1]), strength))
+            near += [Cell(first, last, one) for one in self.strengths if one > strength][:1]
+            near += [Cell(first + step, last + step, strength) for step in (1, -1)]
+            near += [Cell(first, last, one) for one in self.strengths if one < strength][-1:]
+            # A later checkpoint that overshoots may do at a lower strength.
+            near += [Cell(first + 2, last + 2, one) for one in self.strengths if one < strength][-1:]
+        inside = (cell for cell in near if cell.first in self.places and cell.last in self.places)
+        return (cell for cell in inside if cell not in self.drawn)

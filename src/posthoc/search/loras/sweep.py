@@ -28,7 +28,7 @@ from posthoc.search.loras.finalists import Drawn, Finalist, Finalists, grid_of, 
 from posthoc.search.loras.measures import FIGURES, LIKENESS, Measures, Seen, squares
 from posthoc.search.loras.prompts import BLOCK, Shot, Shots
 from posthoc.search.loras.sources import DRAWS_OF_NOISE, Source
-from posthoc.search.loras.strategy import STRENGTHS, Cell, LoraSearch, held_to, promising
+from posthoc.search.loras.strategy import STRENGTHS, Cell, LoraSearch, copies, held_to, promising
 from posthoc.search.loras.subject import Subject
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.weights.layout import NotFiniteTensor
@@ -218,7 +218,10 @@ class LoraSweep(Sweep[Average]):
                 self.judged: {one: outcome for part in rounds.values() for one, outcome in part.items()}
             }
         shortlist = dict(zip(roles, ranked, strict=False)) | baselines
-        return Shortlist(shortlist, rounds, strategy.spent, self.budget, keeps_choice=True)
+        # The final pictures are too few to clear a candidate that was seen to copy.
+        latest = {one: outcome for _, part in sorted(rounds.items()) for one, outcome in part.items()}
+        barred = {one for one, outcome in latest.items() if copies(outcome)} - {ranked[0]}
+        return Shortlist(shortlist, rounds, strategy.spent, self.budget, barred=barred, keeps_choice=True)
 
     def recover(self, error: Exception) -> bool:
         self._seen.clear()
