@@ -162,17 +162,16 @@ def _with_other_weights(
     if not _is_swept(source):
         return run.model(point)
     winner = _open_best(source)
-    origin = winner.origin
+    origin, guide, settings, precision = winner.origin, winner.guide, winner.settings, winner.precision
+    del winner  # Its network may be large.
     if std is None:
         point = replace(point, length=origin.get("std") or point.length)
     # "plain" means the weights as training left them, whichever stopping point won.
     if point.length != PLAIN:
         time = origin.get("samples", point.at) if at is None else point.at
         point = Point(point.length, time, tuple(origin.get("groups", {}).items()))
-    model = replace(
-        run.model(point), settings=winner.settings, guide=winner.guide, precision=winner.precision
-    )
-    guide_time = winner.guide.origin.get("samples", 0) if winner.guide else 0
+    model = replace(run.model(point), settings=settings, guide=guide, precision=precision)
+    guide_time = guide.origin.get("samples", 0) if guide else 0
     if point.at <= guide_time < origin.get("samples", 0):
         warn("the winner's guide was trained at least as long as these weights, so they are not guided.")
         return replace(model, guide=None).with_settings(guidance=1)

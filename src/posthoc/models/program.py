@@ -128,13 +128,9 @@ def _write_onnx(model: Model, path: Path) -> None:
 
 def needs_second_file(model: Model) -> bool:
     """Whether ONNX must keep the weights beside the graph, in NAME.onnx.data."""
-    networks = [
-        one.task.networks[name] for one in (model, model.guide) if one for name in one.task.sampled_names
-    ]
-    return (
-        sum(4 * weight.numel() for network in networks for weight in network.parameters())
-        > _LARGEST_ONNX_FILE
-    )
+    tasks = [model.task, model.guide.task] if model.guide else [model.task]
+    weights = sum(weight.numel() for task in tasks for weight in task.main.parameters())
+    return 4 * weights > _LARGEST_ONNX_FILE
 
 
 def _is_our_torch(path: Path) -> bool:

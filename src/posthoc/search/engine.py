@@ -71,18 +71,14 @@ class Search:
     """
 
     def __init__(
-        self,
-        space: Space,
-        measure: Measure,
-        budget: Budget,
-        proposer: Proposer | None = None,
-        fresh: FreshMeasure | None = None,
+        self, space: Space, measure: Measure, budget: Budget, fresh: FreshMeasure | None = None
     ) -> None:
         """With `fresh`, the first round changes its seeds as it goes, and so cannot learn their luck."""
         self._fresh, self._spent_afresh = fresh, 0
         self._luck: dict[int, float] = {}
+        """How much worse the control scored on each turn's seeds than on the first."""
         self.space, self.budget, self._measure = space, budget, measure
-        self._proposer = proposer or Proposer(space)
+        self._proposer = Proposer(space)
         self.rounds: dict[int, dict[Candidate, Outcome]] = {}
         self.values: dict[Candidate, Values] = {}
         """Where each candidate of the first round lies."""

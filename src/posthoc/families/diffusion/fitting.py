@@ -1,13 +1,13 @@
 """Fitting samplers of few calls to one of our denoising models, as its own sampler draws."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from posthoc.data.types import Batch
+from posthoc.families.diffusion.sampling import Predictions
 from posthoc.families.diffusion.task import Diffusion
 from posthoc.methods.fitting.fit import Plan, fit
 from posthoc.methods.fitting.levels import search_fit
@@ -37,23 +37,19 @@ class SamplerFitting:
 
     def __init__(self, model: Model, seeds: Sequence[int], condition: Batch, batch: int) -> None:
         assert isinstance(model.task, Diffusion)
-        task, self.settings = model.task, _plain_settings(model)
-        self._parts = [slice(start, start + batch) for start in range(0, len(seeds), batch)]
-        self._predictions = [
-            task.predictions(
-                {key: value[part] for key, value in condition.items()},
-                len(seeds[part]),
-                self.settings,
-            )
-            for part in self._parts
-        ]
+        task = self._task = model.task
+        self.settings = _plain_settings(model)
+        self._batches: list[tuple[slice, Predictions]] = []
+        for start in range(0, len(seeds), batch):
+            part = slice(start, start + batch)
+            own = {key: value[part] for key, value in condition.items()}
+            self._batches.append((part, task.predictions(own, len(seeds[part]), self.settings)))
         self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape))
-        self._task = task
 
     def predict(self, x: Tensor, sigma: float, guided: bool) -> tuple[Tensor, Tensor | None]:
         """For all the seeds, a batch at a time."""
-        batches = zip(self._predictions, self._parts, strict=True)
-        mains, weakers = zip(*(one.needed(x[part], sigma, guided) for one, part in batches), strict=True)
+        pairs = [predictions.needed(x[part], sigma, guided) for part, predictions in self._batches]
+        mains, weakers = zip(*pairs, strict=True)
         return torch.cat(mains), torch.cat(weakers) if guided else None
 
     def _followed(self, noise: Tensor) -> Teacher:
@@ -61,22 +57,18 @@ class SamplerFitting:
 
         def denoise(x: Tensor, sigma: float) -> Tensor:
             visited.append((sigma, x.cpu()))
-            batches, weight = (
-                zip(self._predictions, self._parts, strict=True),
-                self.settings.guidance_at(sigma),
-            )
-            return torch.cat([one.guided(x[part], sigma, weight) for one, part in batches])
+            weight = self.settings.guidance_at(sigma)
+            return torch.cat([one.guided(x[part], sigma, weight) for part, one in self._batches])
 
         final = solve(denoise, noise, self.settings)
         check_finite(final)
         # It is not clipped: what goes past black is what keeps a background clean.
-        return Teacher.of(noise, visited, final)
+        return Teacher.of(noise, visited, final.cpu())
 
     def pictures(self, final: Tensor) -> Tensor:
         """uint8, as a sampler with these results would deliver them."""
-        return self._task.decode(
-            final * (self._stretch(final) * self.settings.contrast), self.settings.vae
-        ).cpu()
+        factor = self._stretch(final) * self.settings.contrast
+        return self._task.decode(final * factor, self.settings.vae).cpu()
 
     def samplers(
         self, calls: int, trials: float, judge: Callable[[Tensor], float] | None = None
@@ -106,10 +98,10 @@ class SamplerFitting:
         share = float((self.teacher.final.abs() * contrast >= 1).float().mean())
         if share < _FEWEST_SATURATED:
             return 1.0
-        edge = float(
-            final.abs().flatten().cpu().kthvalue(max(1, round((1 - share) * prod(final.shape)))).values
-        )
-        return min(max(1 / max(edge * contrast, 1e-6), 1.0), _MOST_STRETCH)
+        sizes = final.abs().flatten().cpu()
+        edge = float(sizes.kthvalue(max(1, round((1 - share) * len(sizes)))).values)
+        needed = 1 / max(edge * contrast, 1e-6)
+        return min(max(needed, 1.0), _MOST_STRETCH)
 
 
 def _plain_settings(model: Model) -> Any:
@@ -119,11 +111,11 @@ def _plain_settings(model: Model) -> Any:
 
 def _sharper(plan: Plan, factor: float) -> Plan:
     """With a lower last level. The level before it moves half as far."""
-    steps = list(plan)
-    for back, power in ((1, 1.0), (2, 0.5)):
-        if back < len(steps) or back == 1:
-            steps[-back] = steps[-back]._replace(level=float(f"{steps[-back].level * factor**power:.4g}"))
-    return tuple(steps)
+    moves = {len(plan) - 1: factor}
+    if len(plan) > 2:  # The first level stays.
+        moves[len(plan) - 2] = factor**0.5
+    levels = [float(f"{step.level * moves.get(place, 1):.4g}") for place, step in enumerate(plan)]
+    return tuple(step._replace(level=level) for step, level in zip(plan, levels, strict=True))
 
 
 def _stretched(fitted: Fitted, factor: float) -> Fitted:

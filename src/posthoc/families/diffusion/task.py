@@ -131,6 +131,10 @@ class Diffusion(Task, DrawsFromNoise, SizedBySettings):
         return settings
 
     def check_sampling(self, settings: DiffusionSettings) -> None:
+        if settings.fitted and len(settings.fitted.axes) != self.shape[0]:
+            raise PosthocError(
+                "the fitted sampler is another model's. Sweep again, or add --set fitted=null."
+            )
         if settings.inner_guidance not in (None, 1) and not self.has_inner_guide:
             raise PosthocError(
                 f"inner_guidance is {settings.inner_guidance:g}, but this model was trained without "

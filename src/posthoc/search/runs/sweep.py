@@ -196,9 +196,7 @@ class RunSweep(Sweep[Candidate]):
         else:
             self._hold_to(self.space, self.space.baselines.values())
         if self._timetable:
-            self._spend_the_rest(
-                self._timetable, {*shortlist.roles.values(), *filter(None, [self._yardstick])}
-            )
+            self._spend_the_rest(self._timetable, set(shortlist.roles.values()))
         described = self.panel.describe_figures()
         self.figures = {name: Column.model_validate(about) for name, about in described.items()}
         return shortlist
@@ -214,7 +212,8 @@ class RunSweep(Sweep[Candidate]):
         """The search's best setting teaches a sampler at each cost, if it holds up on the final samples."""
         searched, limit = cast(SamplerSpace, self._search.space), self.space.most_calls or USUAL_CALLS
         self._hold_to(searched, self.space.baselines.values())
-        rivals = list(dict.fromkeys([found.roles[CHOICE], *filter(None, [self._yardstick])]))
+        choice = found.roles[CHOICE]
+        rivals = list(dict.fromkeys([choice, self._yardstick or choice]))
         outcomes = dict(zip(rivals, self.judge(rivals), strict=True))
         best = min(rivals, key=lambda one: outcomes[one].rank)
 
@@ -226,11 +225,12 @@ class RunSweep(Sweep[Candidate]):
         self._hold_to(within, self.space.baselines.values())
 
         roles = dict(found.roles)
-        if (found.roles[CHOICE].calls or 0) > limit:
+        if (choice.calls or 0) > limit:
             roles[CHOICE] = chosen.pop(limit, best)
             roles[Role(Kind.OTHER, f"best at {format_calls(best.calls)}")] = best
         roles |= {Role(Kind.FINALIST, f"best at {format_calls(calls)}"): one for calls, one in chosen.items()}
-        roles |= {Role(Kind.BASELINE, title): one for title, one in [*within.known_candidates().items()][:1]}
+        if self._yardstick:
+            roles[Role(Kind.BASELINE, next(iter(within.known_good)))] = self._yardstick
         rounds = {**found.rounds, size: {**found.rounds.get(size, {}), **cheaper.scored}}
         return replace(
             found,
