@@ -62,9 +62,7 @@ def fit(predict: Predict, teacher: Teacher, plan: Plan, earlier: Fit | None = No
         check_finite(torch.stack(added[-1]))
         terms += added[-1]
     rows.append(_fit_row(teacher, terms, 0.0))
-    final = spectrum.state(rows[-1], terms)
-    if teacher.clip:
-        final = final.clamp(-teacher.clip, teacher.clip)
+    final = teacher.clipped(spectrum.state(rows[-1], terms))
     values = {"levels": [step.level for step in plan], "guided": [step.guided for step in plan], "rows": rows}
     values |= {"axes": teacher.axes, "edges": teacher.edges}
     return Fit(plan, Fitted.model_validate(values | {"clip": teacher.clip}), final, added)
@@ -88,8 +86,8 @@ def _fit_row(teacher: Teacher, terms: Sequence[Tensor], level: float) -> dict[st
     weighted = weights.to(means.device)[:, teacher.spectrum.cells[coarse]] * means[:-1]
     constant = means[-1] - weighted.sum(0)
     return {
-        "weights": _short(weights),
-        "constant": _short(constant.flatten()),
+        "weights": short(weights),
+        "constant": short(constant.flatten()),
         "constant_shape": list(constant.shape),
     }
 
@@ -116,6 +114,6 @@ def _least_squares(products: Tensor, counts: Tensor) -> Tensor:
     return weights * gain[:, None]
 
 
-def _short(values: Tensor) -> Any:
+def short(values: Tensor) -> Any:
     """As nested lists, without the digits that float32 does not have."""
     return values.cpu().numpy().astype(str).astype(float).tolist()

@@ -38,7 +38,9 @@ def first_guess(teacher: Teacher, guided: Sequence[bool]) -> Plan:
     rising = undecided + 1e-9 * np.arange(len(undecided))
     # At the highest levels, rounding in 16 bits can make an estimate worse than a plain grey.
     most = min(rising[-1], max(float(teacher.final.std()), rising[len(rising) // 2]))
-    chosen = np.exp(np.interp(shares * most, rising, np.log(levels)))
+    logs = np.interp(shares * most, rising, np.log(levels))
+    # Fine detail counts for more than its few pixels, so the levels go halfway to even ratios.
+    chosen = np.exp((logs + np.linspace(logs[0], logs[-1], len(logs))) / 2)
     return tuple(Step(_rounded(level), guide) for level, guide in zip(chosen, guided, strict=True))
 
 
@@ -56,12 +58,15 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def _moves(steps: int, fields: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Each move changes one step or, where there are many, a smooth stretch of them."""
+def _moves(steps: int, leads: bool) -> Iterator[tuple[str, np.ndarray]]:
+    """All levels together, and then one or, where there are many, a smooth stretch of them."""
     knots = min(steps, _KNOTS)
-    for field in fields:
-        for peak in np.eye(knots):
-            yield field, np.interp(np.linspace(0, 1, steps), np.linspace(0, 1, knots), peak)
+    if steps > 1:
+        yield "level", np.full(steps, 0.5)
+    for peak in np.eye(knots)[::-1]:
+        yield "level", np.interp(np.linspace(0, 1, steps), np.linspace(0, 1, knots), peak)
+    if leads:  # Before the last step, a lead only does harm.
+        yield "lead", np.eye(steps)[-1]
 
 
 def _moved(plan: Plan, field: str, logs: np.ndarray) -> Plan:
@@ -77,7 +82,7 @@ def descend(
     plan: Plan,
     highest: float,
     goes_on: Callable[[], bool],
-    fields: Sequence[str] = ("level",),
+    leads: bool = False,
 ) -> Plan:
     """A pattern search (Hooke and Jeeves 1961) for a plan of lower score, for as long as `goes_on`."""
     scores = {plan: score(plan)}
@@ -88,8 +93,8 @@ def descend(
             scores[other] = score(other)
         return scores.get(other, math.inf) < scores[plan]
 
-    moves = list(_moves(len(plan), fields))
-    shares = [1.0] * len(moves)
+    moves = list(_moves(len(plan), leads))
+    shares = [1.0 if field == "lead" else -1.0 for field, _ in moves]
     while goes_on() and max(map(abs, shares)) > _FINEST_SHARE:
         for number, (field, shape) in enumerate(moves):
             stride = _LEVEL_STRIDE if field == "level" else _LEAD_STRIDE
@@ -133,5 +138,5 @@ def search_fit(
     if isinstance(guided, bool):
         guided = guidance_patterns(calls) if guided else [(False,) * min(calls, MOST_STEPS)]
     start = min((first_guess(teacher, pattern) for pattern in guided), key=score)
-    descend(score, start, teacher.levels[-1], lambda: spent < trials * calls, ("level", "lead"))
+    descend(score, start, teacher.levels[-1], lambda: spent < trials * calls, leads=True)
     return sorted(found.values(), key=lambda trial: trial.score)

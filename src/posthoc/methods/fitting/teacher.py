@@ -50,6 +50,9 @@ class Teacher:
         between = torch.lerp(self.states[above - 1], self.states[above], (level - low) / (high - low))
         return between.to(self.noise.device)
 
+    def clipped(self, final: Tensor) -> Tensor:
+        return final.clamp(-self.clip, self.clip) if self.clip else final
+
     def distance(self, final: Tensor) -> float:
         """The root mean square distance of other results for the same noises."""
         return float((final - self.final).square().mean().sqrt())

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-USUAL_MINUTES = 8
+from posthoc.methods.fitting.polish import LOOKS
+
+USUAL_MINUTES = 6
 _FEWEST_NOISES, _ENOUGH_NOISES, _MOST_NOISES = 2, 16, 96
-_TRIALS = (36, 24, 16, 10, 6)
+_TRIALS = (24, 20, 16, 10, 6)
 _FEWEST_JUDGED = 8
 _FINALISTS = 9
 """Their cost, in multiples of the calls asked for: four at that cost, two at twice, one again."""
-REFITTED = 3
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,27 @@ class Sizes:
     @property
     def screened(self) -> int:
         """The noises that rank the stock schedulers."""
-        return max(_FEWEST_NOISES, self.searched // 2)
+        return max(_FEWEST_NOISES, self.searched // 4)
 
     @property
     def judged(self) -> int:
-        return max(_FEWEST_JUDGED, 3 * self.searched)
+        return max(_FEWEST_JUDGED, 2 * self.searched)
 
     @property
     def stock_trials(self) -> int:
         return self.trials // 2
 
+    @property
+    def polishes(self) -> bool:
+        """Fewer noises do not tell what pictures have in common from chance."""
+        return self.fitted >= _ENOUGH_NOISES
+
     def cost(self, costs: Costs) -> float:
         picture = costs.calls + costs.looking
         teaching = (self.fitted + self.judged) * (costs.teacher + costs.looking)
         # A trial makes only the calls after the level that it moved, which is about half.
-        fitting = self.searched * self.trials * (picture + costs.looking) + REFITTED * self.fitted * picture
+        fitting = self.searched * self.trials * (picture + costs.looking)
+        fitting += self.fitted * (picture + self.polishes * LOOKS * costs.looking)
         stock = self.screened * (3 * costs.stock_schedulers + self.stock_trials) * picture
         return teaching + fitting + stock + self.judged * _FINALISTS * picture
 

@@ -30,7 +30,22 @@ def _root_mean(squares: Tensor) -> Estimate:
 @dataclass(frozen=True)
 class Likeness:
     extractor: Extractor
+    polisher: Extractor
+    """Another network where there is one, so that the judge has no part in the last touches."""
     real: Reference | None = None
+    real_look: Tensor | None = None
+    """The polisher's mean features of the real pictures."""
+
+    def looks(self, pictures: Tensor) -> Tensor:
+        return self.polisher(pictures)
+
+    def wanted_look(self, teachers: Tensor) -> Tensor:
+        """That of the real pictures, or else of the teacher's."""
+        return self.looks(teachers).mean(0) if self.real_look is None else self.real_look
+
+    @property
+    def look_identity(self) -> object:
+        return [self.polisher.record, None if self.real_look is None else self.real_look.tolist()]
 
     def features(self, pictures: Tensor) -> Tensor:
         return self.extractor(pictures).float().cpu()

@@ -12,9 +12,10 @@ from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.stock import WITH_LEVELS, stock_schedulers
 from posthoc.methods.fitting.fit import Plan, Step, fit
 from posthoc.methods.fitting.levels import descend, first_guess, search_fit
+from posthoc.methods.fitting.polish import polish
 from posthoc.methods.fitting.stored import MOST_STEPS, Fitted
 from posthoc.scoring.outcome import Outcome
-from posthoc.search.finished.budget import REFITTED, Sizes
+from posthoc.search.finished.budget import Sizes
 from posthoc.search.finished.studio import Sampler, Studio
 from posthoc.storage.hashing import digest
 
@@ -56,25 +57,40 @@ class Strategy:
         rows = studio.likeness.rows(studio.decode(final, studio.searching), teachers[: len(final)])
         return studio.likeness.for_fitting(rows, features)
 
-    def _search_fit(self) -> Fitted:
-        """Levels are searched on some of the noises, and the best few are then fitted on all."""
+    def _plan(self) -> Plan:
+        """Levels are searched on half of the noises."""
         studio, sizes = self.studio, self.sizes
-        teacher = studio.teacher(sizes.fitted)
         guided: Any = self._passes > 1
         if guided and studio.denoiser.wiring.guidance == "fixed":
             guided = [(True,) * min(self.calls // self._passes, MOST_STEPS)]
-        searched = teacher.first(sizes.searched)
-        trials = search_fit(studio.predict, searched, self.calls, guided, sizes.trials, self._judge)
-        fits = (fit(studio.predict, teacher, trial.plan) for trial in trials[:REFITTED])
-        return min(fits, key=lambda made: self._judge(made.final)).fitted
+
+        def search(_: range) -> Tensor:
+            teacher = studio.teacher(sizes.fitted).first(sizes.searched)
+            best = search_fit(studio.predict, teacher, self.calls, guided, sizes.trials, self._judge)[0]
+            return torch.tensor([best.plan], dtype=torch.float64)
+
+        (steps,) = studio.store.rows(["plan", self.calls, vars(sizes)], 1, search).tolist()
+        return tuple(Step(level, bool(is_guided), lead) for level, is_guided, lead in steps)
+
+    def _fit(self) -> Fitted:
+        studio, likeness = self.studio, self.studio.likeness
+        teacher = studio.teacher(self.sizes.fitted)
+        made = fit(studio.predict, teacher, self._plan())
+        if not self.sizes.polishes:
+            return made.fitted
+        wanted = likeness.wanted_look(studio.teachers_pictures(studio.searching, self.sizes.fitted)[0])
+        return polish(
+            made, teacher, lambda final: likeness.looks(studio.decode(final, studio.searching)), wanted
+        ).fitted
 
     def fitted(self) -> Sampler:
         def as_row(_: range) -> Tensor:
-            return torch.frombuffer(
-                bytearray(self._search_fit().model_dump_json().encode()), dtype=torch.uint8
-            )[None]
+            return torch.frombuffer(bytearray(self._fit().model_dump_json().encode()), dtype=torch.uint8)[
+                None
+            ]
 
-        row = self.studio.store.rows(["fitted", self.calls, vars(self.sizes)], 1, as_row)[0]
+        series = ["fitted", self.calls, vars(self.sizes), self.studio.likeness.look_identity]
+        row = self.studio.store.rows(series, 1, as_row)[0]
         fitted = Fitted.model_validate_json(row.numpy().tobytes())
         settings = self.settings.replace(fitted=fitted, wiring=self.studio.denoiser.wiring)
         sampler = _sampler(settings, str(fitted), self.studio.drawer.calls(settings))
