@@ -1,8 +1,8 @@
 """Fitted samplers for google/ddpm-cifar10-32, exported, against diffusers' schedulers.
 
-    python -m benchmarks.quality.fitted_cifar CIFAR_TEST_FOLDER WORK [--seeds 2000] [--minutes 8]
+    python -m benchmarks.quality.fitted_cifar CIFAR_TEST_FOLDER WORK [--seeds 2000] [--ref TRAIN]
 
-The sweeps see no real picture. diffusers alone draws everything, on seeds that chose nothing, and judged
+The sweeps see no test picture. diffusers alone draws everything, on seeds that chose nothing, and judged
 by the Gaussian MMD against real test pictures. Stock schedulers are ranked by that same score on other seeds,
 and the best by each judge is kept. Pictures already in WORK are not drawn again.
 """
@@ -95,25 +95,16 @@ class Bench:
 
     def fitted(self, calls):
         """The export of a sweep. All the sweeps write to one folder, and so share the teacher's pictures."""
-        options, export = self.options, self.options.work / f"export-{calls}"
+        options, name = self.options, f"{calls}{'-ref' * bool(self.options.ref)}"
+        export, out = options.work / f"export-{name}", options.work / "sweep"
         if not export.exists():
-            began, size = time.process_time(), {"budget": options.budget and options.budget // calls}
-            record = posthoc.sweep_pipeline(
-                MODEL,
-                options.work / "sweep",
-                calls=calls,
-                minutes=options.minutes,
-                device=options.device,
-                **size,
-            )
-            print(
-                f"{record['winner']['label']}: {time.process_time() - began:.0f} CPU s",
-                *record["notes"],
-                sep="\n",
-            )
+            given = {"ref": options.ref, "budget": options.budget, "device": options.device}
+            began, record = time.process_time(), posthoc.sweep_pipeline(MODEL, out, calls=calls, **given)
+            print(f"{record['winner']['label']}: {time.process_time() - began:.0f} CPU s")
+            print(*record["notes"], sep="\n", flush=True)
             (options.work / f"sweep-{calls}.json").write_text(json.dumps(record))
-            write_export(posthoc.load(options.work / "sweep", device=options.device), "diffusers", export)
-        if not (file := options.work / f"fitted-{calls}-{options.seeds}.pt").exists():
+            write_export(posthoc.load(out, device=options.device), "diffusers", export)
+        if not (file := options.work / f"fitted-{name}-{options.seeds}.pt").exists():
             pipe = diffusers.DiffusionPipeline.from_pretrained(export, trust_remote_code=True).to(self.device)
             torch.save(self.draw(pipe, FIRST_SEED, options.seeds), file)
         return torch.load(file)
@@ -122,10 +113,8 @@ class Bench:
         """With a `rival`'s pictures, also the differences from its scores, with their 95% intervals."""
         teacher = self.stock("DPM-Solver++, Karras", TEACHER_STEPS, FIRST_SEED, self.options.taught)
         apart = (pictures[: len(teacher)].float() - teacher).square().mean().sqrt() / 127.5
-        line, theirs = (
-            f"{name:34} {calls:2} calls  apart {apart:.4f}",
-            rival is not None and self.scores(rival),
-        )
+        line = f"{name:34} {calls:2} calls  apart {apart:.4f}"
+        theirs = rival is not None and self.scores(rival)
         for judge, (value, influence) in self.scores(pictures).items():
             line += f"  {judge} {value:6.1f}"
             if theirs:
@@ -143,13 +132,14 @@ def main():
     parser.add_argument("--taught", type=int, default=256, help="The seeds that the teacher draws too.")
     parser.add_argument("--screening", type=int, default=256)
     parser.add_argument("--at-10", nargs="+", default=list(STOCK), help="The schedulers to rank at 10 calls.")
-    parser.add_argument("--minutes", type=float)
-    parser.add_argument("--budget", type=int, help="A sweep's network calls, in place of --minutes.")
+    parser.add_argument("--ref", help="Training pictures, for the sweeps.")
+    parser.add_argument("--budget", type=int, help="Of each sweep.")
     parser.add_argument("--precision", default="fp32", help="Of the stock schedulers. An export has its own.")
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
     bench, seeds = Bench(options), (FIRST_SEED, options.seeds)
 
+    bench.fitted(options.calls[0])
     teacher = bench.stock("DPM-Solver++, Karras", TEACHER_STEPS, FIRST_SEED, options.taught)
     if options.taught == options.seeds:
         bench.report("teacher", TEACHER_STEPS, teacher)
@@ -160,9 +150,8 @@ def main():
         bench.report("fitted", calls, fitted := bench.fitted(calls), at_10)
         rivals = bench.best(list(STOCK), calls) if calls < 5 or options.device != "cpu" else []
         if calls == 3:
-            found = json.loads((options.work / "sweep-3.json").read_text())["without_our_code"].get(
-                "timesteps"
-            )
+            record = json.loads((options.work / "sweep-3.json").read_text())
+            found = record["without_our_code"].get("timesteps")
             rivals += bench.best([str(levels) for levels in [*TIMESTEPS, found] if levels], calls)
         for name in rivals:
             bench.report(name, calls, bench.stock(name, calls, *seeds))

@@ -43,7 +43,7 @@ def _stretches(teacher: Teacher) -> list[Tensor]:
 
 
 def polish(made: Fit, teacher: Teacher, features: Callable[[Tensor], Tensor], wanted: Tensor) -> Fit:
-    """`features` gives a row for each of the results for the teacher's noises. `wanted` is the mean to reach."""
+    """`features` gives a row for the result of each teacher's noise. `wanted` is the mean to reach."""
     spectrum, row = teacher.spectrum, made.fitted.rows[-1]
     terms = [spectrum.of(teacher.noise), *(term for step in made.terms for term in step)]
     corner = (slice(None), *[slice(1)] * (teacher.noise.ndim - 2))

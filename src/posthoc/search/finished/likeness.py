@@ -2,13 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from posthoc.data.types import Dataset
 from posthoc.metrics.estimate import Estimate
+from posthoc.metrics.features.default import second_judge
 from posthoc.metrics.features.extractor import Extractor
 from posthoc.metrics.metric import Samples
+from posthoc.metrics.reference import reference_of
 from posthoc.metrics.registry import metric_named
 from posthoc.metrics.statistics import Reference
 from posthoc.report.record import Column
@@ -30,22 +34,23 @@ def _root_mean(squares: Tensor) -> Estimate:
 @dataclass(frozen=True)
 class Likeness:
     extractor: Extractor
-    polisher: Extractor
-    """Another network where there is one, so that the judge has no part in the last touches."""
     real: Reference | None = None
-    real_look: Tensor | None = None
-    """The polisher's mean features of the real pictures."""
+    real_pictures: Dataset | None = None
+    """Those behind `real`, unless that came from a file of statistics."""
 
-    def looks(self, pictures: Tensor) -> Tensor:
-        return self.polisher(pictures)
+    @cached_property
+    def polisher(self) -> Extractor:
+        """Another network where there is one, so that the judge has no part in a fit's last touches."""
+        has_only_statistics = self.real is not None and self.real_pictures is None
+        return self.extractor if has_only_statistics else second_judge(self.extractor) or self.extractor
 
-    def wanted_look(self, teachers: Tensor) -> Tensor:
-        """That of the real pictures, or else of the teacher's."""
-        return self.looks(teachers).mean(0) if self.real_look is None else self.real_look
-
-    @property
-    def look_identity(self) -> object:
-        return [self.polisher.record, None if self.real_look is None else self.real_look.tolist()]
+    @cached_property
+    def real_look(self) -> list[float] | None:
+        """The polisher's mean features of the real pictures."""
+        real = self.real
+        if real is not None and self.real_pictures is not None:
+            real = reference_of(self.real_pictures, self.polisher, real.count)
+        return None if real is None else real.moments.mean.tolist()
 
     def features(self, pictures: Tensor) -> Tensor:
         return self.extractor(pictures).float().cpu()

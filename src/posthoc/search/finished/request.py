@@ -17,7 +17,7 @@ from posthoc.search.finished.likeness import Likeness
 from posthoc.tasks.model import Model
 
 Name = str | os.PathLike[str]
-_REAL_IMAGES = 3000
+_REAL_IMAGES = 2000
 
 
 @dataclass(frozen=True)
@@ -50,4 +50,4 @@ def likeness_for(request: Request, model: Model, picture: Any) -> Likeness:
     if not request.ref:
         return Likeness(extractor)
     real = open_images(request.ref, (spec.height, spec.width), spec.frames)
-    return Likeness(extractor, reference_of(real, extractor, _REAL_IMAGES))
+    return Likeness(extractor, reference_of(real, extractor, _REAL_IMAGES), real)

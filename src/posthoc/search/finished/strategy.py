@@ -78,10 +78,12 @@ class Strategy:
         made = fit(studio.predict, teacher, self._plan())
         if not self.sizes.polishes:
             return made.fitted
-        wanted = likeness.wanted_look(studio.teachers_pictures(studio.searching, self.sizes.fitted)[0])
-        return polish(
-            made, teacher, lambda final: likeness.looks(studio.decode(final, studio.searching)), wanted
-        ).fitted
+
+        def looks(final: Tensor) -> Tensor:
+            return likeness.polisher(studio.decode(final, studio.searching))
+
+        wanted = torch.tensor(likeness.real_look) if likeness.real_look else looks(teacher.final).mean(0)
+        return polish(made, teacher, looks, wanted).fitted
 
     def fitted(self) -> Sampler:
         def as_row(_: range) -> Tensor:
@@ -89,7 +91,8 @@ class Strategy:
                 None
             ]
 
-        series = ["fitted", self.calls, vars(self.sizes), self.studio.likeness.look_identity]
+        likeness = self.studio.likeness
+        series = ["fitted", self.calls, vars(self.sizes), likeness.polisher.record, likeness.real_look]
         row = self.studio.store.rows(series, 1, as_row)[0]
         fitted = Fitted.model_validate_json(row.numpy().tobytes())
         settings = self.settings.replace(fitted=fitted, wiring=self.studio.denoiser.wiring)
