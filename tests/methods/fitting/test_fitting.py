@@ -10,6 +10,7 @@ import torch
 from posthoc.errors import PosthocError
 from posthoc.methods.fitting.fit import Step, fit
 from posthoc.methods.fitting.levels import guidance_patterns, search_fit
+from posthoc.methods.fitting.polish import MOST_LOSS, polish
 from posthoc.methods.fitting.steps import Spectrum, sample
 from posthoc.methods.fitting.stored import Fitted
 from posthoc.methods.fitting.teacher import Teacher
@@ -106,3 +107,19 @@ def test_sampling_repeats_the_fit_in_16_bits_at_any_size_and_as_an_exported_prog
     torch.testing.assert_close(program.module()(noise), Program()(noise))
     with pytest.raises(PosthocError, match="damaged"):
         Fitted.parse(values | {"guided": [True, False]})
+
+
+def test_polishing_closes_a_judges_gap_without_a_call_and_within_its_allowance():
+    shape = (3, 8, 8)
+    denoise = mixture(shape)
+    teacher = taught(denoise, shape)
+    made = fit(alone(denoise), teacher, (Step(3.0),))
+
+    def grain(final):
+        return torch.stack([final.diff(dim=axis).abs().mean((1, 2, 3)) for axis in (2, 3)], 1)
+
+    wanted = 0.98 * grain(teacher.final).mean(0)
+    polished = polish(made, teacher, grain, wanted)
+    before, after = (sample(one.fitted.model_dump(), alone(denoise), teacher.noise) for one in (made, polished))
+    assert (grain(after).mean(0) - wanted).norm() < (grain(before).mean(0) - wanted).norm() / 2
+    assert teacher.distance(polished.final) <= 1.001 * MOST_LOSS * teacher.distance(made.final)

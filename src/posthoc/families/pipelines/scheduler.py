@@ -272,10 +272,11 @@ def fitted_call(own: Callable[..., Any], stored: Mapping[str, Any]) -> Callable[
             )
         scheduler = fitted_scheduler(pipe, stored["fitted"], stored["wiring"], {**given, **options})
         network = getattr(pipe, stored["wiring"]["networks"][0])
-        is_quicker = network.dtype == torch.float32 and quickest_precision(pipe.device) == "bf16"
+        device = pipe._execution_device  # Unlike `device`, it is right while parts wait on the host.
+        is_quicker = network.dtype == torch.float32 and quickest_precision(device) == "bf16"
         with ExitStack() as stack:
             if stored["in_16_bits"] and is_quicker:
-                stack.enter_context(torch.autocast(pipe.device.type, torch.bfloat16))
+                stack.enter_context(torch.autocast(device.type, torch.bfloat16))
             stack.enter_context(scheduler.installed())
             return own(pipe, *arguments, **options)
 
