@@ -49,6 +49,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def pipelines_unchecked(request, monkeypatch):
+    """An exported pipeline is checked by a second Python, which takes ten seconds. Slow tests wait for it."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr("posthoc.families.pipelines.exporting.check_export", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def runs(common_folder):
     """Tiny runs: `runs.trained(*DIGITS)` to read it, `runs.copy(to, *DIGITS)` to change it."""

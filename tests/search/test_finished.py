@@ -49,10 +49,6 @@ def test_the_fit_is_nearer_the_teacher_and_its_export_draws_our_picture(
 
     model = posthoc.load(folder)
     assert model.calls == record["winner"]["calls"]
-    if kind == "text":
-        monkeypatch.setattr(
-            "posthoc.families.pipelines.exporting.check_export", lambda *_: None
-        )  # It is slow.
     cli("export", folder, "--to", "diffusers", "--out", tmp_path / "out").ok()
     texts = [
         path.read_text() for path in (tmp_path / "out").rglob("*") if path.suffix in (".json", ".md", ".py")
@@ -94,6 +90,7 @@ def test_a_winner_refuses_other_steps_and_edits_with_a_stock_scheduler(cli, runs
     cli("sample", folder, "--steps", "9", "--grid", tmp_path / "a.png").refused("fitted=null")
     cli("sample", folder, "--calls", "1", "--grid", tmp_path / "a.png").refused("--calls 1")
     cli("sample", folder, "--calls", "4", "--seeds", "0", "--grid", tmp_path / "a.png").ok()
+    assert "fitted at" in cli("inspect", folder).ok().out
     given = {"prompt": "a cat", "image": torch.full((3, 8, 8), 99, dtype=torch.uint8)}
     assert torch.equal(posthoc.load(folder).sample([0], **given), posthoc.load(base).sample([0], **given))
 

@@ -65,18 +65,16 @@ from posthoc.limits import MAX_CALLS
 @click.option("--maximize", is_flag=True, help="With --score or --command: higher is better.")
 @click.option("--base", metavar="MODEL", help="Checkpoints: the model that the fine-tune started from.")
 @click.option(
-    "--prompts", metavar="FILE", help="What to draw. Default for LoRAs: the trigger in new settings."
+    "--prompts", metavar="FILE", help="What to draw. Default: built-in ones, with a LoRA's trigger."
 )
 @click.option(
     "--trigger", metavar="WORDS", help="LoRAs: their trigger words. Default: those of the captions."
 )
 @click.option("--draw", metavar="'CMD {} {out}'", help="LoRAs: a program that draws with one into a folder.")
 @click.option("--held-out", metavar="IMAGES", help="LoRAs: unseen pictures, whose loss prunes checkpoints.")
-@click.option("--steps", type=int, help="LoRAs: the pipeline's steps. Default: 25.")
-@click.option("--guidance", type=float, help="LoRAs: the pipeline's guidance. Default: its own.")
-@click.option(
-    "--set", "changes", multiple=True, metavar="KEY=VALUE", help="LoRAs: any other setting, as height."
-)
+@click.option("--steps", type=int, help="The pipeline's steps: 25 for LoRAs, 32 for a fit's teacher.")
+@click.option("--guidance", type=float, help="The pipeline's guidance. Default: its own.")
+@click.option("--set", "changes", multiple=True, metavar="KEY=VALUE", help="A pipeline's other settings.")
 @click.option("--soup", is_flag=True, help="Checkpoints: also average across several runs from one start.")
 @click.option(
     "--passes", type=float, help="Checkpoints: the budget, in passes over the data. Default: 8 to 15."

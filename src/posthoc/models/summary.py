@@ -13,6 +13,7 @@ from posthoc.ema.finding.opening import holds_weights
 from posthoc.ema.finding.revisions import names_revisions
 from posthoc.ema.summary import describe_model, describe_snapshots
 from posthoc.errors import PosthocError
+from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.storage.remote import localise
 from posthoc.storage.text import config_in
 from posthoc.training.folder import RunFolder
@@ -27,6 +28,9 @@ def describe(name: str, **options: Any) -> dict[str, Any]:
     path = localise(name)
     if not path.is_dir():
         return {"model": describe_model(path, how)}
+    for config in (config_in(path), config_in(RunFolder(path).best)):
+        if config.get("task") == "pipeline":  # It holds only a sampler, for weights that lie elsewhere.
+            return {"model": _sampler_of_pipeline(config)}
     is_ours = config_in(path, RunFolder(path).blueprint.name).get("format") == RUN_FORMAT
     catalogue = read_catalogue(path, how)
     if is_ours:
@@ -36,6 +40,13 @@ def describe(name: str, **options: Any) -> dict[str, Any]:
     if not holds_weights(path):
         raise PosthocError(f"{path} holds no run, no snapshots and no weights.")
     return {"model": _model_folder(path, how)}
+
+
+def _sampler_of_pipeline(config: dict[str, Any]) -> dict[str, Any]:
+    settings = DrawSettings.parse(config.get("sample", {}), "sample")
+    sampler = settings.model_dump(mode="json", exclude={"fitted", "wiring", "prompts"}, exclude_defaults=True)
+    fitted = settings.fitted and str(settings.fitted)
+    return {"task": "pipeline", "model": config.get("model"), "fitted": fitted, "sample": sampler}
 
 
 def _runs(catalogue: Catalogue, how: ReadOptions) -> dict[str, Any]:

@@ -59,6 +59,17 @@ def test_the_cards_code_gives_our_outputs_and_our_picture(
     assert np.abs(np.asarray(names["image"]).astype(int) - picture.numpy()).max() <= 1
 
 
+@pytest.mark.slow
+def test_an_export_is_written_only_if_it_draws_our_picture(cli, runs, tmp_path, monkeypatch):
+    export = ["export", finetuned(runs, "text"), "--to", "diffusers", "--set", "lora_scale=2", "--out"]
+    assert "without posthoc" in cli(*export, tmp_path / "right").ok().err
+    monkeypatch.setattr(
+        "posthoc.families.pipelines.finetune.merged_state", lambda _: text_pipeline().unet.state_dict()
+    )
+    cli(*export, tmp_path / "wrong").refused("differ from the model's")
+    assert not (tmp_path / "wrong").exists()
+
+
 def test_one_lora_folder_serves_peft_and_diffusers(cli, runs, tmp_path):
     run = finetuned(runs, "text")
     cli("export", run, "--to", "lora", "--out", tmp_path).ok()

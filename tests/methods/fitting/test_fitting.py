@@ -120,6 +120,8 @@ def test_polishing_closes_a_judges_gap_without_a_call_and_within_its_allowance()
 
     wanted = 0.98 * grain(teacher.final).mean(0)
     polished = polish(made, teacher, grain, wanted)
-    before, after = (sample(one.fitted.model_dump(), alone(denoise), teacher.noise) for one in (made, polished))
+    before, after = (
+        sample(one.fitted.model_dump(), alone(denoise), teacher.noise) for one in (made, polished)
+    )
     assert (grain(after).mean(0) - wanted).norm() < (grain(before).mean(0) - wanted).norm() / 2
     assert teacher.distance(polished.final) <= 1.001 * MOST_LOSS * teacher.distance(made.final)

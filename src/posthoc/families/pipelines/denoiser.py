@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from posthoc import progress
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.drawing import Drawer, FirstStep, Stop
 from posthoc.families.pipelines.scheduler import FittedScheduler, NoiseLevels, aspect_of
@@ -190,10 +191,12 @@ class PipelineDenoiser:
 
         def denoise(x: Tensor, level: float) -> Tensor:
             states.append(x.cpu())
+            steps.advance()
             return self.predict(x, level, self.wiring.passes > 1, prompts)[0]
 
         solver = euler if len(levels) - 1 <= _FEW_STEPS else dpm_solver_2m
-        final = solver(denoise, self.noise(seeds) / self.noise_levels.scale(levels[0]), levels)
+        with progress.bar("the teacher's steps", len(levels) - 1) as steps:
+            final = solver(denoise, self.noise(seeds) / self.noise_levels.scale(levels[0]), levels)
         check_finite(final)
         return torch.stack([*states, final.cpu()], 1)
 

@@ -83,10 +83,28 @@ def write_pipeline(model: Model, folder: Path, dtype: torch.dtype) -> None:
     _refuse_adapter(model)
     if not isinstance(model.task, PipelineTask):
         _write_finetune(model, folder, dtype)
+        _check_finetune(model, folder, dtype)
         return
     write_json(folder / RECORD, record(model))
-    exporting.write_parts(model.task.drawer, cast(Any, model.settings), model.precision, folder, dtype)
-    exporting.check_export(model.task.drawer, model, folder, dtype)
+    drawer = model.task.drawer
+    exporting.write_parts(drawer, cast(Any, model.settings), model.precision, folder, dtype)
+    drawer.widen()
+    placing = exporting.placing_on(drawer.device, drawer.offloads)
+    code = exporting.usage(drawer, model, folder.name, drawer.main.dtype, placing)
+    exporting.check_export(model, code, folder, dtype == drawer.main.dtype == torch.float32)
+
+
+def _check_finetune(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    task = _finetune(model)
+    if task.text and task.spec.channels == 1:
+        return  # The pipeline decodes to colour, so there is nothing to compare.
+    frozen = getattr(torch, task.model.frozen_dtype)
+    # A fine-tune's own samples pass no safety checker.
+    options = f", torch_dtype={frozen}" + ", safety_checker=None" * ("safety_checker" in task.pipeline.parts)
+    placing = exporting.placing_on(task.device, offloads=task.device.type == "cuda")
+    code = _usage(model, folder.name, [], [f"pipe.{placing}"], options)
+    # The LoRA's scale is already applied.
+    exporting.check_export(model.with_settings(lora_scale=1), code, folder, dtype == frozen == torch.float32)
 
 
 def _write_finetune(model: Model, folder: Path, dtype: torch.dtype) -> None:
@@ -209,7 +227,7 @@ def kohya_usage(model: Model, out: Path) -> str:
     return f"{where}\n{usage}"
 
 
-def _usage(model: Model, source: str, imports: list[str], lines: list[str]) -> str:
+def _usage(model: Model, source: str, imports: list[str], lines: list[str], options: str = "") -> str:
     """Python that samples the pipeline `source` with the chosen settings, and needs no posthoc."""
     task = _finetune(model)
     settings = task.completed(model.settings)
@@ -230,7 +248,7 @@ def _usage(model: Model, source: str, imports: list[str], lines: list[str]) -> s
             f"from diffusers import {', '.join(sorted([kind, scheduler]))}",
             *imports,
             "",
-            f"pipe = {kind}.from_pretrained({source!r}{without})",
+            f"pipe = {kind}.from_pretrained({source!r}{without}{options})",
             *lines,
             f"pipe.scheduler = {scheduler}.from_config(pipe.scheduler.config{repair})",
             f"image = pipe({arguments}, generator=torch.Generator().manual_seed(0)).images[0]",

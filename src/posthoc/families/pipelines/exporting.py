@@ -142,7 +142,7 @@ def call_lines(drawer: Drawer, settings: DrawSettings, precision: Precision = "f
     return [*lines, f"with torch.autocast(pipe.device.type, {DTYPES[precision]}):", f"    {call}"]
 
 
-def first_prompt(settings: DrawSettings) -> str:
+def first_prompt(settings: Any) -> str:
     return settings.prompts[0] if settings.prompts else "a photo"
 
 
@@ -158,20 +158,20 @@ def usage(
     return "\n".join(["import diffusers", "import torch", "", opening, f"pipe.{placing}", *lines])
 
 
-def check_export(drawer: Drawer, model: Model, folder: Path, dtype: torch.dtype) -> None:
-    """Run the card's code in a Python without posthoc, and compare its picture with ours."""
-    settings: Any = model.settings
-    ours = model.sample([0], prompt=first_prompt(settings) if drawer.takes_prompts else None)
-    device, computed_in = drawer.device, drawer.main.dtype
-    placing = (
-        f"enable_model_cpu_offload(device={str(device)!r})" if drawer.offloads else f"to({str(device)!r})"
-    )
-    code = usage(drawer, model, folder.name, computed_in, placing) + _AS_ARRAY
-    is_exact = dtype == computed_in == torch.float32 and model.precision == "fp32"
-    drawer.to("cpu")  # The device may not hold the pipeline twice.
+def placing_on(device: torch.device, offloads: bool) -> str:
+    """The call that puts a pipeline there."""
+    return f"enable_model_cpu_offload(device={str(device)!r})" if offloads else f"to({str(device)!r})"
+
+
+def check_export(model: Model, code: str, folder: Path, is_float32: bool) -> None:
+    """Run the card's `code` beside `folder`, in a Python without posthoc, and compare the picture."""
+    task, device = model.task, model.task.device
+    ours = model.sample([0], prompt=first_prompt(model.settings) if task.takes_prompts else None)
+    allowed = ROUNDING if is_float32 and model.precision == "fp32" else _ROUNDING_IN_16_BITS
+    task.to("cpu")  # The device may not hold the pipeline twice.
     try:
         torch.cuda.empty_cache()
-        apart = check_alone(code, None, folder.parent, ours, ROUNDING if is_exact else _ROUNDING_IN_16_BITS)
+        apart = check_alone(code + _AS_ARRAY, None, folder.parent, ours, allowed)
     finally:
-        drawer.to(device)
+        task.to(device)
     progress.message(f"Checked in a Python without posthoc: no pixel differs by more than {apart} of 255.")

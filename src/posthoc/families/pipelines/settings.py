@@ -53,13 +53,16 @@ class DrawSettings(Extended):
 
     @model_validator(mode="after")
     def _one_sampler(self) -> Self:
-        for name, levels in (("fitted", self.fitted and self.fitted.levels), ("levels", self.levels)):
-            other_scheduler = name == "fitted" and self.scheduler
-            if levels and (other_scheduler or self.steps not in (None, len(levels))):
-                raise ValueError(
-                    f"this model's sampler was made for its {len(levels)} steps. For other steps or another "
-                    f"scheduler, add --set {name}=null, or sweep again with other --calls."
-                )
+        if self.fitted and (self.scheduler or self.steps not in (None, len(self.fitted.levels))):
+            raise ValueError(
+                f"this model's sampler was fitted to its {len(self.fitted.levels)} steps. For other steps or "
+                "another scheduler, add --set fitted=null, or sweep again with other --calls."
+            )
+        if self.levels and self.steps not in (None, len(self.levels)):
+            raise ValueError(
+                f"there are {len(self.levels)} levels for {self.steps} steps. "
+                f"Give --steps {len(self.levels)}, or --set levels=null."
+            )
         if self.fitted and not self.wiring:
             raise ValueError("a fitted sampler needs its wiring. Sweep the pipeline again.")
         return self
