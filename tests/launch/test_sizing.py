@@ -144,6 +144,7 @@ def test_a_timed_run_resumes_exactly_whatever_the_speed_is_then(clock, tmp_path,
 
     cli("train", *arguments, "--minutes", 2, "--out", out).refused("--minutes 1", "train.samples")
     cli("train", *arguments, "optimizer.lr=0.5", "--out", out).refused("optimizer.lr was")
+    cli("train", *arguments, "loss.augment=null", "--out", out).refused("loss.augment")
     assert train(out, *arguments, minutes=1).finished
     assert_same(checkpoint(out), checkpoint(tmp_path / "unbroken"))
     assert json.loads((out / "run.json").read_text())["minutes"] == 1

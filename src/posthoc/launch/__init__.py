@@ -132,9 +132,7 @@ class Launch:
             each = seconds_a_sample(self.config, data, self._new_model, self.importer, device, roughly=True)
             return [*lines, time_line(self.config, each * self.config.train.samples)]
         build_stepper(self.config, model.task, self.importer, torch.device("cpu"))
-        reason = (
-            "so large a model is slow to try" if is_here else f"there is no {self.config.train.device} here"
-        )
+        reason = "so large a model is slow to try" if is_here else "this machine lacks its device"
         return [*lines, f"Time: said after the first steps, since {reason}."]
 
     def _start(self) -> torch.device:

@@ -8,7 +8,7 @@ from posthoc.config.targets import Importer
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import Data
 from posthoc.errors import PosthocError, warn
-from posthoc.launch.keys import is_chosen, values_of, with_values
+from posthoc.launch.keys import is_chosen, nested, values_of, with_values
 from posthoc.models.open import open_base
 from posthoc.models.run import is_run
 from posthoc.storage.remote import localise
@@ -17,7 +17,10 @@ from posthoc.training.folder import RunFolder
 from posthoc.training.summary import read_run_record
 
 _PLANNED_SECTIONS = ("model", "loss", "optimizer", "schedule", "sample")
-_PLANNED_KEYS = ("train.samples", "train.batch", "train.precision", "data.holdout", "data.flip")
+_PLANNED_KEYS = (
+    *("train.samples", "train.batch", "train.precision"),
+    *("data.holdout", "sweep.budget", "sweep.final_images"),
+)
 _KIND_OF_MODEL = ("task", "model.architecture", "loss.objective")
 _SHAPING_THE_NETWORK = ("preconditioning", "whitening", "augment")
 """Keys of `loss:`."""
@@ -45,15 +48,16 @@ def as_planned(
     old, new = values_of(stored), values_of(config)
     if any(old.get(key) != new.get(key) for key in _KIND_OF_MODEL):
         return config
-    own = {key: value for key, value in new.items() if is_chosen(key, chosen)}
-    sections = {name: getattr(stored, name) for name in _PLANNED_SECTIONS}
-    own_in_sections = {key: value for key, value in own.items() if key.partition(".")[0] in sections}
-    config = with_values(config.model_copy(update=sections), own_in_sections)
-    durations = (
-        [key for key in old if key.endswith(".every") or ".schedule." in key] if planned_minutes else []
-    )
-    kept = {key: old[key] for key in (*_PLANNED_KEYS, *durations)}
-    return with_values(config, kept, chosen).completed(importer)
+    # The user's keys stay as they are now, so that a change to one is noticed.
+    values = {key: value for key, value in old.items() if not is_chosen(key, chosen)}
+    values |= {key: value for key, value in new.items() if is_chosen(key, chosen)}
+    tree = nested({key: value for key, value in values.items() if key.partition(".")[0] in _PLANNED_SECTIONS})
+    planned = RunConfig.parse({"data": {}, "train": {"samples": 1}, **tree})
+    config = config.model_copy(update={name: getattr(planned, name) for name in _PLANNED_SECTIONS})
+    keys = list(_PLANNED_KEYS)
+    if planned_minutes:
+        keys += [key for key in old if key.endswith(".every") or ".schedule." in key]
+    return with_values(config, {key: old[key] for key in keys}, chosen).completed(importer)
 
 
 def shaped_by_weights(config: RunConfig, chosen: Collection[str], importer: Importer) -> RunConfig:
@@ -64,7 +68,9 @@ def shaped_by_weights(config: RunConfig, chosen: Collection[str], importer: Impo
     path = localise(weights)
     folder = path.parent if path.name == "model.safetensors" else path
     if not (is_run(folder) or is_model_folder(folder)):
-        return config
+        # A bare file of tensors does not say, so it is taken for the recipe's plain network.
+        plain = {"loss.preconditioning": "edm"} if "preconditioning" in config.loss else {}
+        return with_values(config, plain, chosen).completed(importer)
     blueprint = open_base(str(folder)).blueprint
     if blueprint["task"] != config.task:
         return config

@@ -28,6 +28,9 @@ from posthoc.search.loras.subject import Subject
 from posthoc.search.loras.sweep import LoraSweep, check_budget
 from posthoc.tasks.model import Model
 
+_DRAWING_SHARE = 0.75
+"""Of `sweep.within`. Loading, judging and the report take the rest."""
+
 
 class OwnRun(Source):
     def __init__(self, run: StoredRun, data: Data) -> None:
@@ -105,4 +108,5 @@ def finetune_sweep(run: StoredRun, features: Any = None) -> LoraSweep:
     named = find_features(features or config.features, scoring_importer(run, config))
     choice = FeatureChoice(named, config.feature_size, config.feature_weights, run.device)
     prompts, budget = cast(Any, run.template.settings).prompts or None, _budget(run.config, run.chosen)
-    return LoraSweep(OwnRun(run, data), subject, choice, prompts, None, budget, config.time_limit)
+    seconds = _DRAWING_SHARE * config.within if config.within else config.time_limit
+    return LoraSweep(OwnRun(run, data), subject, choice, prompts, None, budget, seconds)
