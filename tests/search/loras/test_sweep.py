@@ -51,6 +51,7 @@ def test_a_program_may_draw_its_own_prompts(cli, tmp_path):
     assert 0.5 <= learned(tmp_path / "out" / "best.safetensors") <= 0.75
     assert record["winner"]["samples"] == 12 and not record["fresh"] and "following" not in record["figures"]
     cli("sweep", loras, "--draw", "true {} {out}", *flags).refused("left no usable pictures")
+    cli("sweep", loras, "--draw", command, *flags, "--out", pictures / "out").refused("lies inside the input")
     cli("sweep", loras, "--draw", "true {}", *flags).refused("needs {out}")
     cli("sweep", loras, "--draw", command, "--base", loras, *flags).refused("one way to draw")
 
@@ -129,15 +130,17 @@ def test_a_sweeps_result_is_sampled_scored_and_compared(cli, runs, tmp_path, mon
     assert len({row["score"] for row in rows}) == 3
 
 
-def test_a_checkpoint_that_diverged_loses(runs, tmp_path):
+def test_checkpoints_that_diverged_do_not_win(runs, tmp_path):
     (base, loras), images = trained(runs, "pixel"), pipelines.saved(runs, "pixel")[1]
     last = shutil.copytree(loras, tmp_path / "loras") / "rex_000000003.safetensors"
     save_file({name: tensor * torch.nan for name, tensor in load_file(last).items()}, last)
+    huge = last.with_name("rex_000000002.safetensors")
+    save_file({name: tensor * 1e30 for name, tensor in load_file(huge).items()}, huge)
     with pytest.warns(posthoc.PosthocWarning, match="cannot win"):
         options = {"budget": 48, "settings": {"steps": 2}}
         record = posthoc.sweep_loras(last.parent, tmp_path / "out", data=images, base=base, **options)
-    assert row_of(record, "last checkpoint")["score"] is None
-    assert all(tensor.isfinite().all() for tensor in load_file(tmp_path / "out/best.safetensors").values())
+    assert [file["name"] for file in record["left_out"]] == [last.name]
+    assert row_of(record, "last checkpoint")["score"] is None and record["winner"]["at"] == 1
 
 
 def test_our_own_run_is_judged_the_same_way(cli, runs, tmp_path):

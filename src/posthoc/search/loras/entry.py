@@ -16,9 +16,11 @@ from posthoc.metrics.features.table import FeatureChoice
 from posthoc.search.checkpoints.sweep import open_runs
 from posthoc.search.driver import drive
 from posthoc.search.loras.files import DrawnByPipeline, DrawnByProgram
+from posthoc.search.loras.finalists import FOLDER
 from posthoc.search.loras.sources import Source
 from posthoc.search.loras.subject import Name, Subject
 from posthoc.search.loras.sweep import LoraSweep
+from posthoc.storage.replacing import check_apart
 from posthoc.units import parse_count, parse_seconds
 
 
@@ -73,6 +75,7 @@ def sweep_loras(
         raise PosthocError(f"{flag} goes with --base, not with --draw.")
     if draw is None and timeout is not None:
         raise PosthocError("--timeout goes with --draw, not with --base.")
+    check_apart(Path(out) / FOLDER, [data, held_out])  # Or what is drawn would count as theirs next time.
     place = distributed.choose_device(device)
     choice = FeatureChoice(find_features(features, Importer([Path.cwd()])), feature_size, device=place)
     pictures = None if budget is None else parse_count(budget)

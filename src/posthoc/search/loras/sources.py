@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,10 @@ class Source(ABC):
     @property
     def line(self) -> Timeline:
         return Timeline(self.pool.runs[0], 0)
+
+    @property
+    def base(self) -> Average | None:
+        return replace(self.line.single(0), strength=0.0) if self.has_base else None
 
     @abstractmethod
     def open(self, scratch: Path, are_stills: bool) -> None:
