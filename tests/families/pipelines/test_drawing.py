@@ -1,6 +1,7 @@
 """Opening any pipeline, and drawing with its own code."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -116,6 +117,52 @@ def test_a_single_file_takes_the_rest_from_the_pipeline_beside_it(runs, tmp_path
     save_file(tensors, file := folder / "short.safetensors")
     with pytest.raises(PosthocError, match=r"short\.safetensors"):
         posthoc.load(file)
+
+
+def in_the_original_names(pipe):
+    """The tensors of `text_pipeline` as the first Stable Diffusion's checkpoints name them."""
+    unet = {
+        r"^time_embedding.linear_1": "time_embed.0",
+        r"^time_embedding.linear_2": "time_embed.2",
+        r"^conv_in": "input_blocks.0.0",
+        r"^conv_norm_out": "out.0",
+        r"^conv_out": "out.2",
+        r"(resnets.\d).norm1": r"\1.in_layers.0",
+        r"(resnets.\d).norm2": r"\1.out_layers.0",
+        **{"conv1": "in_layers.2", "conv2": "out_layers.3", "time_emb_proj": "emb_layers.1"},
+        "conv_shortcut": "skip_connection",
+        "down_blocks.0.resnets.0": "input_blocks.1.0",
+        r"up_blocks.0.resnets.(\d)": r"output_blocks.\1.0",
+        **{"mid_block.resnets.0": "middle_block.0", "mid_block.attentions.0": "middle_block.1"},
+        "mid_block.resnets.1": "middle_block.2",
+    }
+    vae = {
+        r"down_blocks.(\d).resnets": r"down.\1.block",
+        r"down_blocks.(\d).downsamplers.0": r"down.\1.downsample",
+        **{"up_blocks.0.resnets": "up.1.block", "up_blocks.1.resnets": "up.0.block"},
+        **{"up_blocks.0.upsamplers.0": "up.1.upsample", "conv_norm_out": "norm_out"},
+        **{"mid_block.resnets.0": "mid.block_1", "mid_block.resnets.1": "mid.block_2"},
+    }
+    text = {r"^(text_model\.)?": "text_model."}
+    tensors = {}
+    for prefix, part, renamed in [
+        ("model.diffusion_model.", pipe.unet, unet),
+        ("first_stage_model.", pipe.vae, vae),
+        ("cond_stage_model.transformer.", pipe.text_encoder, text),
+    ]:
+        for name, tensor in part.state_dict().items():
+            for old, new in renamed.items():
+                name = re.sub(old, new, name)
+            tensors[prefix + name] = tensor
+    return tensors
+
+
+def test_a_whole_model_in_one_file_needs_only_configs(runs, tmp_path):
+    weights = shutil.ignore_patterns("*.safetensors")
+    folder, pipe = shutil.copytree(saved(runs, "text")[0], tmp_path / "sd", ignore=weights), text_pipeline()
+    save_file(in_the_original_names(pipe), folder / "model.safetensors")
+    ours = posthoc.load(folder / "model.safetensors").sample([0], prompt="a cat", steps=2)
+    assert torch.equal(ours, posthoc.load(saved(runs, "text")[0]).sample([0], prompt="a cat", steps=2))
 
 
 def test_schnell_takes_its_own_steps():

@@ -35,6 +35,8 @@ class Stop(Exception):
 
 
 class Drawer:
+    """A diffusers pipeline on its device, with the defaults of its call."""
+
     def __init__(self, pipe: Any) -> None:
         self.pipe = pipe
         self.device = torch.device("cpu")
@@ -259,7 +261,10 @@ class Drawer:
     def calls(self, settings: DrawSettings) -> int:
         """The network passes that one picture costs."""
         if settings.fitted and settings.wiring:
-            return sum(settings.wiring.passes if guided else 1 for guided in settings.fitted.guided)
+            # The guidance may have been changed since the fit.
+            passes = self.watch(settings.replace(fitted=None, scheduler="own", steps=2)).passes
+            can_rest = settings.wiring.guidance != "fixed"
+            return sum(1 if can_rest and not guided else passes for guided in settings.fitted.guided)
         seen = self.watch(settings)
         return len(seen.timesteps) * seen.passes
 

@@ -25,6 +25,7 @@ DENOISERS = ("unet", "transformer", "transformer_2")
 _SINGLE_SUFFIXES = (".safetensors", ".ckpt")
 _ORIGINAL_NAMES = ("model.diffusion_model.", "double_blocks.", "joint_blocks.", "head.modulation")
 """How tensors' names begin in the single files that diffusers reads."""
+_OTHER_PARTS = ("first_stage_model.", "cond_stage_model.", "conditioner.", "text_encoders.")
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,7 @@ def _stored_dtype(weights: Sequence[Path]) -> torch.dtype:
     sizes: Counter[str] = Counter()
     for file in weights:
         for name, entry in open_weight_file(file).entries.items():
-            if not name.startswith(
-                ("first_stage_model.", "cond_stage_model.", "conditioner.", "text_encoders.")
-            ):
+            if not name.startswith(_OTHER_PARTS):
                 sizes[entry.dtype] += entry.nbytes
     stored = max(sizes, key=sizes.__getitem__, default="float32")
     return getattr(torch, stored) if stored in ("float32", "float16") else torch.bfloat16
