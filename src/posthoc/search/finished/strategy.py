@@ -38,6 +38,8 @@ class Strategy:
     """Without a sampler."""
     screen: dict[Sampler, Outcome] = field(default_factory=dict)
     """All that was drawn on the screening noises."""
+    unusable: dict[str, str] = field(default_factory=dict)
+    """The stock schedulers that the pipeline refused, and why."""
 
     @property
     def _passes(self) -> int:
@@ -46,9 +48,8 @@ class Strategy:
     def screened(self, sampler: Sampler) -> float:
         studio, sizes = self.studio, self.sizes
         rows = studio.rows(sampler, studio.searching, sizes.screened, sizes.fitted)
-        self.screen[sampler] = studio.likeness.by_teacher(
-            rows, studio.teachers_pictures(studio.searching, sizes.fitted)[1]
-        )
+        features = studio.teachers_pictures(studio.searching, sizes.fitted)[1]
+        self.screen[sampler] = studio.likeness.by_teacher(rows, features)
         return self.screen[sampler].value
 
     def _judge(self, final: Tensor) -> float:
@@ -87,9 +88,8 @@ class Strategy:
 
     def fitted(self) -> Sampler:
         def as_row(_: range) -> Tensor:
-            return torch.frombuffer(bytearray(self._fit().model_dump_json().encode()), dtype=torch.uint8)[
-                None
-            ]
+            text = self._fit().model_dump_json().encode()
+            return torch.frombuffer(bytearray(text), dtype=torch.uint8)[None]
 
         likeness = self.studio.likeness
         series = ["fitted", self.calls, vars(self.sizes), likeness.polisher.record, likeness.real_look]
@@ -103,7 +103,7 @@ class Strategy:
     def stock(self, name: str, calls: int) -> Sampler | None:
         """That scheduler with the most steps within `calls`. None if the pipeline cannot use it so."""
         drawer = self.studio.drawer
-        with suppress(PosthocError):
+        try:
             for steps in range(calls // self._passes, 0, -1):
                 settings = self.settings.replace(scheduler=name, steps=steps)
                 with self.studio.model.sampling():
@@ -113,6 +113,8 @@ class Strategy:
                     sampler = _sampler(settings, f"{name}{own}, {steps} step{'s' * (steps > 1)}", cost)
                     self.screened(sampler)
                     return sampler
+        except PosthocError as error:
+            self.unusable[name] = str(error)
         return None
 
     def best_stock(self, calls: int) -> Sampler | None:

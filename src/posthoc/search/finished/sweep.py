@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, cast
 
 from markupsafe import Markup
+from torch import Tensor
 
 from posthoc import distributed, invocation, progress
 from posthoc.data.prompts import read_prompts
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.denoiser import PipelineDenoiser
-from posthoc.families.pipelines.exporting import call_lines, scheduler_lines
 from posthoc.families.pipelines.settings import DrawSettings
-from posthoc.families.pipelines.stock import WITH_LEVELS
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.methods.pixels import NotFinite
+from posthoc.metrics.features.table import names_code
 from posthoc.models.open import load
 from posthoc.report.record import CHOICE, Kind, Record, Role
 from posthoc.report.sections import Gallery, Sections
@@ -29,6 +29,7 @@ from posthoc.search.finished.budget import USUAL_MINUTES, Costs, affordable, sec
 from posthoc.search.finished.own_model import ModelSweep, is_own_model
 from posthoc.search.finished.prompts import BUILT_IN, Prompts
 from posthoc.search.finished.request import Name, Request, likeness_for
+from posthoc.search.finished.stock_recipe import in_words, recipe_of
 from posthoc.search.finished.strategy import Strategy, stock_names
 from posthoc.search.finished.studio import Sampler, Studio
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
@@ -73,9 +74,7 @@ class PipelineSweep(Sweep[Sampler]):
             raise PosthocError(f"{request.pipeline} is not a diffusers pipeline.")
         model = model.with_settings(**_NO_SAMPLER | request.settings)
         settings = cast(DrawSettings, model.settings)
-        self.prompts = self._prompts(
-            model.task.takes_prompts, texts or (request.settings.get("prompts") and settings.prompts)
-        )
+        self.prompts = self._prompts(model.task.takes_prompts, texts)
         return model.with_settings(steps=None, prompts=self.prompts.confirming), settings.steps
 
     def prepare(self, work: Workplace) -> None:
@@ -91,9 +90,8 @@ class PipelineSweep(Sweep[Sampler]):
         self.metric, self.figures = likeness.columns()
         identity = [task.opened.identity, self.settings.model_dump(), vars(self.prompts), levels]
         identity += [model.precision, task.device.type, likeness.extractor.record, model.blueprint["model"]]
-        store = work.store(
-            identity, is_known=isinstance(self.request.features, str) and ":" not in self.request.features
-        )
+        features = self.request.features
+        store = work.store(identity, is_known=isinstance(features, str) and not names_code(features))
         self.studio = Studio(model, denoiser, levels, likeness, self.prompts, store)
         self._plan()
 
@@ -109,7 +107,7 @@ class PipelineSweep(Sweep[Sampler]):
             )
         return calls
 
-    def _seconds(self, _: range) -> Any:
+    def _seconds(self, _: range) -> Tensor:
         """Of one network call, and of decoding and judging one picture."""
         studio, device = self.studio, self.studio.model.task.device
         count = min(studio.denoiser.batch, _TIMED) if device.type == "cpu" else studio.denoiser.batch
@@ -121,7 +119,9 @@ class PipelineSweep(Sweep[Sampler]):
         def look() -> object:
             return studio.likeness.features(studio.decode(x, studio.searching))
 
-        call(), look()  # The first time chooses kernels and encodes the prompts.
+        # The first time chooses kernels and encodes the prompts.
+        call()
+        look()
         seconds = [seconds_of(call, device) / studio.denoiser.wiring.passes, seconds_of(look, device)]
         return x.new_tensor([seconds]).cpu().clamp(min=1e-6) / count
 
@@ -131,13 +131,10 @@ class PipelineSweep(Sweep[Sampler]):
         self.seconds_a_call, looking = studio.store.rows(["seconds"], 1, self._seconds)[0].tolist()
         stock = len(stock_names(studio.drawer.pipe))
         if request.budget:
-            self.costs, self.allowed = (
-                Costs(self.calls, studio.teacher_calls, 0, stock),
-                request.budget * self.calls,
-            )
+            self.allowed, looking = request.budget * self.calls, 0
         else:
-            self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
             self.allowed = round(60 * (request.minutes or USUAL_MINUTES) / self.seconds_a_call)
+        self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
         self.sizes = affordable(self.allowed, self.costs)
         self.judged = self.sizes.judged
 
@@ -165,10 +162,11 @@ class PipelineSweep(Sweep[Sampler]):
             {self.sizes.screened: strategy.screen},
             spent=round(self.sizes.cost(self.costs) / calls),
             budget=self.allowed // calls,
+            notes=[f"The scheduler {name} was left out: {why}" for name, why in strategy.unusable.items()],
             keeps_choice=True,
         )
 
-    def _outcome(self, rows: Any) -> Outcome:
+    def _outcome(self, rows: Tensor) -> Outcome:
         features = self.studio.teachers_pictures(self.studio.confirming, self.sizes.judged)[1]
         return self.studio.likeness.outcome(rows, features)
 
@@ -194,30 +192,14 @@ class PipelineSweep(Sweep[Sampler]):
         finally:
             gc.collect()
             studio.drawer.to(device)
-        return self._outcome(
-            studio.likeness.rows(pictures, studio.teachers_pictures(studio.confirming, count)[0])
-        )
+        teachers = studio.teachers_pictures(studio.confirming, count)[0]
+        return self._outcome(studio.likeness.rows(pictures, teachers))
 
     def _without_our_code(self, verdict: Verdict[Sampler]) -> dict[str, Any] | None:
         """The best finalist that diffusers and ComfyUI run as they are."""
         stock = verdict.of_kind(Kind.BASELINE, Kind.SHIPPED).values()
         best = min(stock, key=lambda one: verdict.outcomes[one].value, default=None)
-        if best is None:
-            return None
-        drawer, levels = self.studio.drawer, self.studio.denoiser.noise_levels
-        chosen = drawer.stock(best.settings)
-        python = "\n".join([*scheduler_lines(chosen), *call_lines(drawer, best.settings)])
-        about = {"label": best.label, "scheduler": chosen.kind, "config": chosen.changes, "python": python}
-        if not chosen.timetable:
-            return about | {"steps": best.settings.steps}
-        sigmas = chosen.timetable.get("sigmas") or [
-            round(levels.level(t), 4) for t in chosen.timetable["timesteps"]
-        ]
-        return (
-            about
-            | chosen.timetable
-            | {"comfyui": {"sampler": WITH_LEVELS[levels.kind][1], "sigmas": [*sigmas, 0]}}
-        )
+        return recipe_of(self.studio.drawer, best) if best else None
 
     def describe(self, verdict: Verdict[Sampler], record: Record) -> None:
         studio, prompts = self.studio, self.prompts
@@ -234,7 +216,7 @@ class PipelineSweep(Sweep[Sampler]):
             record.details["teacher"]["score"] = score = studio.likeness.against_real(features).value
             record.notes.append(f"The teacher itself scores {score:.4g} on the same seeds.")
         if plain:
-            record.notes.append(f"The best with no code of ours is {plain['label']}{_recipe(plain)}.")
+            record.notes.append(f"The best with no code of ours is {in_words(plain)}.")
         if prompts.fitting and not prompts.are_apart:
             record.notes.append("There is one prompt, so the winner is confirmed only on new seeds of that.")
         if weakness := studio.likeness.extractor.weakness:
@@ -265,20 +247,9 @@ class PipelineSweep(Sweep[Sampler]):
         )
         html = {}
         if plain := record.details["without_our_code"]:
-            page = Markup("<p>{}{}.</p><pre>{}</pre>")
-            html["With no code of ours"] = page.format(plain["label"], _recipe(plain), plain["python"])
+            page = Markup("<p>Use {}.</p><pre>{}</pre>")
+            html["With no code of ours"] = page.format(in_words(plain), plain["python"])
         return Sections(gallery, html=html)
-
-
-def _recipe(plain: dict[str, Any]) -> str:
-    if "comfyui" not in plain:
-        return f": diffusers' {plain['scheduler']}"
-    argument = "timesteps" if "timesteps" in plain else "sigmas"
-    comfyui = plain["comfyui"]
-    return (
-        f": diffusers' {plain['scheduler']} with {argument}={plain[argument]}, or in ComfyUI the sampler "
-        f"{comfyui['sampler']} with the sigmas {', '.join(map(str, comfyui['sigmas']))}"
-    )
 
 
 @invocation.noted
