@@ -69,6 +69,8 @@ def _print(scores: dict[str, Any]) -> None:
         "precision": "precision",
         "recall": "recall",
     }
+    told_below = ("agreement", "copies", "detail")
+    titles |= {name: name for name in scores["margins"] if name not in (*titles, *told_below)}
     rows = [
         [title, f"{scores[key]:.5g}", f"+/- {margin:.2g}" if (margin := scores["margins"].get(key)) else ""]
         for key, title in titles.items()
