@@ -159,29 +159,43 @@ def _averaged_files(found: Found) -> frozenset[Path]:
     return frozenset(checkpoint.places[file.path] for _, file in checkpoint.files)
 
 
+def _states_beside_models(folders: list[Found]) -> dict[Found, str]:
+    """diffusion-pipe saves the model in `epochN/`, and DeepSpeed's state in `global_stepN/`."""
+    states = list(filter(_is_deepspeeds, folders))
+    has_models = any(found.checkpoint and found not in states for found in folders)
+    return dict.fromkeys(states, "DeepSpeed's state, to resume from") if has_models else {}
+
+
+def _exports(folders: list[Found]) -> dict[Found, str]:
+    """torchtitan can write its last step whole, and under transformers' names."""
+    usual = list(filter(_is_in_pieces, folders))
+    others = [found for found in folders if found.checkpoint and found not in usual]
+    if len(others) > len(usual):
+        usual, others = others, usual
+    return {
+        found: f"an export, whose tensors have other names than those of {usual[0].path.name}"
+        for found in others
+        if not found.is_like(usual[0])
+    }
+
+
+def _unfinished(folders: list[Found]) -> dict[Found, str]:
+    """The newest folder, if it lacks a file that all the others got last."""
+    if len(folders) < 2:
+        return {}
+    *earlier, newest = sorted(folders, key=lambda found: found.position or 0)
+    for name in _WRITTEN_LAST:
+        if not (newest.path / name).exists() and all((found.path / name).exists() for found in earlier):
+            return {newest: f"it has no {name} yet, so its trainer may still be writing it"}
+    return {}
+
+
 def misfits(members: list[Found]) -> dict[Found, str]:
     """Those of a run's folders that are no checkpoints like the others, each with the reason."""
     folders = [found for found in members if found.name.numbered and found.path.is_dir()]
-    reasons = {}
-    # diffusion-pipe saves the model in `epochN/`, and DeepSpeed's state in `global_stepN/`.
-    if any(found.checkpoint and not _is_deepspeeds(found) for found in folders):
-        reasons = dict.fromkeys(filter(_is_deepspeeds, folders), "DeepSpeed's state, to resume from")
-    folders = sorted(
-        (found for found in folders if found not in reasons), key=lambda found: found.position or 0
-    )
-    # torchtitan can write its last step under transformers' names.
-    readable = [found for found in folders if found.checkpoint]
-    in_pieces = list(filter(_is_in_pieces, readable))
-    many, few = sorted(
-        [in_pieces, [found for found in readable if found not in in_pieces]], key=lambda f: -len(f)
-    )
-    for found in (found for found in few if not found.is_like(many[0])):
-        reasons[found] = f"an export, whose tensors have other names than those of {many[0].path.name}"
-    if len(folders) > 1 and folders[-1] not in reasons:
-        *earlier, newest = folders
-        lacking = [name for name in _WRITTEN_LAST if not (newest.path / name).exists()]
-        for name in (name for name in lacking if all((found.path / name).exists() for found in earlier)):
-            reasons[newest] = f"it has no {name} yet, so its trainer may still be writing it"
+    reasons: dict[Found, str] = {}
+    for find in (_states_beside_models, _exports, _unfinished):
+        reasons |= find([found for found in folders if found not in reasons])
     return reasons
 
 
@@ -190,5 +204,6 @@ def mark_incomplete(members: list[Found]) -> None:
     counts = Counter(filter(None, map(_averaged_files, members)))
     usual = max(counts, key=lambda files: (counts[files], len(files)), default=frozenset())
     for found in members:
-        if found.name.numbered and frozenset() < (own := _averaged_files(found)) < usual:
+        own = _averaged_files(found)
+        if found.name.numbered and own and own < usual:
             found.checkpoint, found.error = None, DamagedFile(found.path, f"it lacks {min(usual - own)}")
