@@ -17,6 +17,7 @@ import random
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -62,14 +63,16 @@ def write_lines(path, rows):
     return path
 
 
-def seconds(work):
-    """The CPU time and the wall time of the quicker of two calls."""
-    times = []
-    for _ in range(2):
+def seconds(work, uncached):
+    """The CPU time and the wall time of a second call, with the files `uncached` read from the disk."""
+    for _ in range(1 if uncached else 2):
+        for path in uncached:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         cpu, wall = time.process_time(), time.perf_counter()
         work()
-        times.append((time.process_time() - cpu, time.perf_counter() - wall))
-    return min(times)
+    return time.process_time() - cpu, time.perf_counter() - wall
 
 
 @torch.no_grad()
@@ -103,23 +106,24 @@ def time_candidates(run, device):
 
     pool = Pool([SnapshotSet.open(run)])
     (line,), models = timelines_of(pool, soup=False), LoadedModel(pool.like.path, None, device)
-    buffer = bytearray(2**20)
-    for count in (1, 2, 4, CHECKPOINTS):
+    buffer, files = bytearray(2**20), sorted(run.glob("checkpoint-*/*.safetensors"))
 
-        def read(count=count):
-            for path in sorted(run.glob("checkpoint-*/*.safetensors"))[:count]:
-                with path.open("rb", buffering=0) as file:
-                    while file.readinto(buffer):
-                        pass
+    def read(count):
+        for path in files[:count]:
+            with path.open("rb", buffering=0) as file:
+                while file.readinto(buffer):
+                    pass
 
-        def put(count=count):
-            models.open(Trial(object(), dict, stored=lambda: pool.tensors(line.window(0, count - 1))))
+    def put(count):
+        models.open(Trial(object(), dict, stored=lambda: pool.tensors(line.window(0, count - 1))))
 
-        (reading, reading_wall), (putting, putting_wall) = seconds(read), seconds(put)
-        print(
-            f"the mean of {count}: {putting:.2f} s of CPU, {putting / reading:.1f} times that of reading its "
-            f"inputs; by the clock {putting_wall:.2f} s, {putting_wall / reading_wall:.1f} times"
-        )
+    for count in (1, 4):
+        for source, uncached in (("the system's cache", []), ("the disk", files[:count])):
+            reading, putting = (seconds(partial(work, count), uncached) for work in (read, put))
+            print(
+                f"the mean of {count} from {source}: {putting[0]:.2f} s of CPU in {putting[1]:.2f} s; "
+                f"reading alone takes {reading[0]:.2f} s in {reading[1]:.2f} s"
+            )
     models.close()
 
 

@@ -70,6 +70,17 @@ def test_cells_that_look_like_numbers_or_dates_stay_text(tmp_path, suffix):
     assert read_rows(path) == rows
 
 
+def test_a_comma_without_quotes_shifts_no_column_and_half_an_emoji_is_replaced(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("source,target\nwell, yes,oui\nno,non\n")
+    with pytest.raises(posthoc.PosthocError, match="more cells than its header"):
+        read_rows(path)
+    path.write_text("sep=;\nsource;target\nwell, yes;oui\n")
+    assert read_rows(path) == [{"source": "well, yes", "target": "oui"}]
+    assert read_rows(tiny.write_lines(tmp_path / "rows.jsonl", [{"text": "a\ud83d"}] * 2))[0] == {
+        "text": "a?"
+    }
+
+
 def test_every_form_of_chat_counts_only_the_replies(tmp_path):
     model, tokenizer = tiny.llama(), tiny.tokenizer(tiny.CHATML)
     checkpoint = saved(tmp_path / "model", model, tokenizer)
@@ -198,6 +209,7 @@ def test_the_interval_of_f1_is_its_spread_between_samples(classes):
         ('{"messages": [{"role": "user", "content": "a"}]}\n' * 12, "no chat template"),
         ('{"prompt": "a", "chosen": "b", "rejected": "c"}\n' * 12, "trainer=trainer"),
         ('{"text": "a b"}\n' * 3, "needs at least 12"),
+        ('{"role": "user", "content": "a"}\n' * 12, "a message in each row"),
         ("\n", "is empty"),
     ],
 )

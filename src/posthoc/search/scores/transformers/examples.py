@@ -203,6 +203,10 @@ def causal_examples(rows: list[Row], path: Path) -> list[Example]:
     is_only_a_pair = not _first_present([("prompt", "completion"), *_ALPACA], rows)
     if _first_present([("chosen", "rejected")], rows):
         raise PosthocError(f"{path} holds preferences, whose loss needs a reference model. {OWN_TRAINER}")
+    if _first_present([("role", "content")], rows):
+        raise PosthocError(
+            f'{path} has a message in each row. Give each chat a row, as {{"messages": [...]}}.'
+        )
     if chats:
         return _each(lambda row: _chat(row, chats), rows, path)
     # Beside the columns that it was made from, `text` is what training saw.

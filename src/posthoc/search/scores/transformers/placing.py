@@ -17,6 +17,7 @@ from torch import Tensor
 from posthoc.errors import PosthocError, first_few, require
 
 Tensors = Mapping[str, Tensor]
+_LOADED_ELSEWHERE = re.compile(r"^(prompt|prefix)_|\.modules_to_save\.")
 
 
 class Lazy(Mapping[str, Tensor]):
@@ -154,24 +155,23 @@ def _put_adapters(model: Any, stored: Tensors) -> None:
     """peft saves the adapter called `default` in the folder itself, and each other one in a subfolder."""
     peft = require("peft", "transformers", "Scoring a peft adapter")
     for folder, state in _by_folder(stored).items():
-        adapter = folder or "default"
-        if adapter not in model.peft_config:
-            if folder:  # Such as the frozen reference of a DPO run, which a loader leaves alone.
-                continue
-            adapter = model.active_adapters[0]
+        adapter = folder or model.active_adapters[0]
+        if adapter not in model.active_adapters:  # Such as the frozen reference of a DPO run.
+            continue
         try:
             report = peft.set_peft_model_state_dict(model, dict(state.items()), adapter)
         except (KeyError, RuntimeError) as error:
             reason = " ".join(str(error).split())[:300]  # The cause may come only after the first line.
             raise PosthocError(f"the checkpoints do not fit the adapter of this model: {reason}") from error
-        # A learned prompt is loaded apart from the rest, and peft reports on the rest only.
-        is_prompt = model.peft_config[adapter].is_prompt_learning
-        unplaced = [name for name in report.unexpected_keys if not (is_prompt and name.startswith("pr"))]
-        # Of a trained embedding, peft also saves a second copy, which its own loader passes over.
-        unplaced = [name for name in unplaced if ".modules_to_save." not in name]
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        absent = set(report.missing_keys)
-        filled = {id(tensor) for name, tensor in parameters.items() if name not in absent}
-        own = [name for name in absent & parameters.keys() if adapter in name.split(".")]
-        unfilled = [name for name in own if id(parameters[name]) not in filled and "prompt_enc" not in name]
-        _refuse(model, unplaced, unfilled)
+        _refuse(model, *_left_by_peft(model, adapter, report))
+
+
+def _left_by_peft(model: Any, adapter: str, report: Any) -> tuple[list[str], list[str]]:
+    """The stored tensors that found no place, and the adapter's parameters that got no value."""
+    # peft loads a learned prompt apart from the rest, and stores a trained embedding twice.
+    unplaced = [name for name in report.unexpected_keys if not _LOADED_ELSEWHERE.search(name)]
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    missing = {name for name in report.missing_keys if not name.startswith("prompt_encoder")}
+    filled = {id(tensor) for name, tensor in parameters.items() if name not in missing}
+    own = [name for name in parameters if adapter in name.split(".")]
+    return unplaced, [name for name in own if id(parameters[name]) not in filled]

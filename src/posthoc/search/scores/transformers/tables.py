@@ -40,12 +40,7 @@ def read_rows(path: Path) -> list[Row] | str:
         raise PosthocError(f"{path} is empty.")
     if suffix in _JSON or _LOOKS_LIKE_JSON.match(text):
         return _tidy(_json_rows(text, path))
-    if suffix not in _CSV:
-        return text
-    with _datasets(path) as (library, options):
-        clean = Path(options["cache_dir"], "rows")
-        clean.write_text(text, "utf-8", newline="\n")
-        return _rows(library.Dataset.from_csv(str(clean), **options, **_csv_options(text)))
+    return _csv_rows(text, path) if suffix in _CSV else text
 
 
 def _text_of(path: Path) -> str:
@@ -81,12 +76,23 @@ def _datasets(path: Path) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
             library.enable_progress_bars()
 
 
-def _csv_options(text: str) -> dict[str, Any]:
+def _csv_rows(text: str, path: Path) -> list[Row]:
     """Every cell stays the text that it is, so that `007` and `None` survive."""
-    header = text.lstrip("\n").partition("\n")[0]
+    text = re.sub(r"\Asep=.\n", "", text.lstrip("\n"))  # Excel's note of the separator.
+    header, _, body = text.partition("\n")
+    if not body.strip():
+        raise PosthocError(f"{path} has a header and no rows.")
     separator = max(",;\t", key=header.count)
-    converters = dict.fromkeys(range(header.count(separator) + 1), str)
-    return {"sep": separator, "converters": converters, "na_filter": False}
+    as_text = {"converters": dict.fromkeys(range(header.count(separator) + 1), str), "na_filter": False}
+    with _datasets(path) as (library, options):
+        clean = Path(options["cache_dir"], "rows")
+        clean.write_text(text, "utf-8", newline="\n")
+        table = library.Dataset.from_csv(str(clean), sep=separator, **options, **as_text)
+    if "__index_level_0__" in set(table.column_names) - set(header.split(separator)):
+        raise PosthocError(
+            f"the first row of {path} has more cells than its header. Put texts with '{separator}' in quotes."
+        )
+    return _rows(table)
 
 
 def _json_rows(text: str, path: Path) -> list[Row]:
@@ -142,6 +148,8 @@ def _filled(value: Any) -> Any:
         return {key: _filled(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_filled(item) for item in value]
+    if isinstance(value, str):  # Scraped JSON may hold half an emoji, which no tokenizer takes.
+        return value.encode(errors="replace").decode()
     return value
 
 
