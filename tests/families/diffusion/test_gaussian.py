@@ -119,7 +119,7 @@ def test_the_inner_guide_learns_without_changing_the_networks_gradients(objectiv
     clean, gradients = torch.randn(2, 3, 32, 32), []
     for unet in (guided_unet(False), guided_unet(True)):
         torch.manual_seed(1)
-        denoiser = Denoiser(unet) if objective.objective == "edm" else objective.denoiser(unet, None, None, 0)
+        denoiser = Denoiser(unet) if objective.objective == "edm" else objective.denoiser(unet, None)
         objective.losses(denoiser, clean, None, Noise.of(range(2)))[0].sum().backward()
         gradients.append({name: parameter.grad for name, parameter in unet.named_parameters()})
     without, with_guide = gradients

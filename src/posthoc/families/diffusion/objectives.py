@@ -40,10 +40,14 @@ class Objective(Choice, Extended):
         return OBJECTIVES
 
     @abstractmethod
-    def denoiser(
+    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
+        """`network` as D(x, sigma, label, source), the estimate of clean data that samplers take."""
+
+    def denoiser_for(
         self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
     ) -> nn.Module:
-        """`network` as D(x, sigma, label, source), the estimate of clean data that samplers take."""
+        """`denoiser`, for data of this shape."""
+        return self.denoiser(network, config)
 
     @abstractmethod
     def losses(
@@ -78,11 +82,14 @@ class EdmObjective(Objective):
     whitening: float = Field(0.0, ge=0, le=1)
     """With `gaussian`: 0 weighs all frequencies' errors alike, and 1 each by its inverse variance."""
 
-    def denoiser(
+    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
+        return Denoiser(network, config.sigma_data, config.logvar_channels)
+
+    def denoiser_for(
         self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
     ) -> nn.Module:
         if self.preconditioning == "edm":
-            return Denoiser(network, config.sigma_data, config.logvar_channels)
+            return self.denoiser(network, config)
         gaussian = Gaussian(shape, config.sigma_data**2, from_source=source_channels == shape[0])
         return GaussianDenoiser(network, gaussian, config.sigma_data, config.logvar_channels)
 
@@ -119,9 +126,7 @@ class FlowObjective(Objective):
     shift: float = Field(1.0, ge=0.01, le=100)
     """Moves each time t to shift t / (1 + (shift - 1) t), towards the noise that large images need."""
 
-    def denoiser(
-        self, network: nn.Module, config: DenoiserConfig, shape: tuple[int, int, int], source_channels: int
-    ) -> nn.Module:
+    def denoiser(self, network: nn.Module, config: DenoiserConfig) -> nn.Module:
         return FlowDenoiser(network, self.prediction)
 
     def losses(

@@ -66,8 +66,9 @@ class Conditioned:
         """The estimate of the clean data under `x`."""
         # len(x) would tie an exported program to one batch size.
         sigmas = x.new_full(x.shape[:1], sigma)
-        inner = self.inner_guidance if sigma > _SHAPES_ARE_SETTLED else 1.0
-        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=inner)
+        if self.inner_guidance == 1 or sigma <= _SHAPES_ARE_SETTLED:
+            return self.denoiser(x, sigmas, self.label, self.source)
+        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=self.inner_guidance)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class Diffusion(Task, DrawsFromNoise, SizedBySettings):
         if network is None:
             network = self.network()
         self.has_inner_guide = "denoiser" not in setup.networks and bool(dict(self.model).get("inner_guide"))
-        self.networks["denoiser"] = self.objective.denoiser(
+        self.networks["denoiser"] = self.objective.denoiser_for(
             network, self.model, self.shape, self.source_channels
         )
         for key in ("source_dropout", "corruption"):
