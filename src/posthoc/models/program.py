@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import torch
@@ -116,8 +117,7 @@ def _write_onnx(model: Model, path: Path) -> None:
         require(library, "onnx", "Exporting to ONNX")
     names, exported = list(_inputs(model, [0])), _traced(model)
     with _explained("torch.onnx"):
-        program = torch.onnx.export(exported, input_names=names, output_names=["pictures"], verbose=False)
-    assert program is not None
+        program: Any = torch.onnx.export(exported, input_names=names, output_names=["pictures"], verbose=False)
     graph = program.model.graph
     program.rename_axes({str(value.shape[0]): "batch" for value in graph.inputs})
     for holder in (graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()):
@@ -218,7 +218,8 @@ def _check(model: Model, path: Path, usage: str) -> int:
     with TemporaryDirectory() as folder:
         for number, seeds in enumerate(_CHECKED_SEEDS):
             inputs = _inputs(model, seeds)
-            np.savez(Path(folder, f"{number}.npz"), **{key: value.numpy() for key, value in inputs.items()})
+            arrays: dict[str, Any] = {key: value.numpy() for key, value in inputs.items()}
+            np.savez(Path(folder, f"{number}.npz"), **arrays)
             del inputs["noise"]
             ours += [pictures for _, pictures in model.batches(seeds, inputs)]
         return check_alone(usage + _CHECK, [folder, _CHECKED_SEEDS], path.parent, torch.cat(ours))

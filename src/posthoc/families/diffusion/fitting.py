@@ -26,9 +26,10 @@ _FEWEST_SATURATED = 0.02
 
 def can_be_fitted(model: Model) -> bool:
     """Whether it draws by the diffusion task's own sampling, with steps that may be chosen."""
-    task, kind = model.task, type(model.task)
+    task = model.task
     if not isinstance(task, Diffusion) or model.then or "steps" not in task.search_space():
         return False
+    kind = type(task)
     return kind.sample is Diffusion.sample and kind.generate is Diffusion.generate
 
 
