@@ -117,7 +117,9 @@ def _write_onnx(model: Model, path: Path) -> None:
         require(library, "onnx", "Exporting to ONNX")
     names, exported = list(_inputs(model, [0])), _traced(model)
     with _explained("torch.onnx"):
-        program: Any = torch.onnx.export(exported, input_names=names, output_names=["pictures"], verbose=False)
+        program: Any = torch.onnx.export(
+            exported, input_names=names, output_names=["pictures"], verbose=False
+        )
     graph = program.model.graph
     program.rename_axes({str(value.shape[0]): "batch" for value in graph.inputs})
     for holder in (graph, *graph.all_nodes(), *graph.inputs, *graph.outputs, *graph.initializers.values()):
