@@ -211,7 +211,11 @@ class CausalScore(_LossScore):
         first_counted = int((labels != IGNORED).any(0).int().argmax())
         kept = labels.shape[1] + 1 - first_counted
         options = {"logits_to_keep": kept, "use_cache": False}
-        logits = model(**inputs, **{key: options[key] for key in options if key in self._takes}).logits
+        inputs |= {key: value for key, value in options.items() if key in self._takes}
+        # Given a slice of the states, torch copies the whole output layer once for each example.
+        head = model.get_output_embeddings() or torch.nn.Identity()
+        with head.register_forward_pre_hook(lambda _, given: tuple(x.contiguous() for x in given)):
+            logits = model(**inputs).logits
         # Counted from the end, since a learned prompt puts logits of its own first.
         return self._losses(logits[:, -kept:-1], labels[:, first_counted:])
 
