@@ -66,9 +66,11 @@ class Conditioned:
         """The estimate of the clean data under `x`."""
         # len(x) would tie an exported program to one batch size.
         sigmas = x.new_full(x.shape[:1], sigma)
+        # A user's own denoiser need not take what it has no use for.
+        conditions = [self.label] if self.source is None else [self.label, self.source]
         if self.inner_guidance == 1 or sigma <= _SHAPES_ARE_SETTLED:
-            return self.denoiser(x, sigmas, self.label, self.source)
-        return self.denoiser(x, sigmas, self.label, self.source, inner_guidance=self.inner_guidance)
+            return self.denoiser(x, sigmas, *conditions)
+        return self.denoiser(x, sigmas, *conditions, inner_guidance=self.inner_guidance)
 
 
 @dataclass(frozen=True)
