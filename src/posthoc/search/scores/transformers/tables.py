@@ -69,7 +69,8 @@ def _datasets(path: Path) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
     except PosthocError:
         raise
     except Exception as error:  # Each reader under datasets has errors of its own.
-        raise PosthocError(f"cannot read {path}: {first_line(error.__cause__ or error)}") from error
+        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        raise PosthocError(f"cannot read {path}: {first_line(cause)}") from error
     finally:
         library.logging.set_verbosity(level)
         if had_bars:
@@ -108,7 +109,7 @@ def _json_rows(text: str, path: Path) -> list[Row]:
         rows = lists[0] if len(lists) == 1 else [rows]
     if not isinstance(rows, list) or not all(isinstance(row, dict | str | list) for row in rows):
         raise PosthocError(f'{path} should hold examples like {{"text": "..."}}, in a list or one a line.')
-    column = {str: "text", list: "messages"}
+    column: dict[type, str] = {str: "text", list: "messages"}
     return [row if isinstance(row, dict) else {column[type(row)]: row} for row in rows]
 
 

@@ -125,7 +125,8 @@ class _TokenScore(Score):
 
     @torch.no_grad()
     def part(self, trial: Trial, examples: range) -> Tensor:
-        model, rows = self._models.open(trial), {}
+        model = self._models.open(trial)
+        rows: dict[int, Tensor] = {}
         for numbers in self._batches(examples, self._tokens_at_once(model.device)):
             batch = [self._examples[number] for number in numbers]
             try:

@@ -175,7 +175,8 @@ class CausalEncoder:
         opening, closing = self._turn_marks
         if not opening.strip() or not closing.strip():
             return []
-        replies, position = [], text.find(opening)
+        replies: list[Span] = []
+        position = text.find(opening)
         while position >= 0:
             start = position + len(opening)
             end = text.find(closing.strip(), start)
