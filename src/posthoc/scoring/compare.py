@@ -135,10 +135,11 @@ def _entrants(
     opened = {name: _opened(name, one, calls, base, device) for name, one in named if name not in folders}
     for name, folder in folders.items():
         with _about(name):
-            spec = sample_spec(next(iter(opened.values()))) if opened else None
-            pictures = open_images(
-                folder, (spec.height, spec.width) if spec else "native", spec and spec.frames
-            )
+            if opened:
+                spec = sample_spec(next(iter(opened.values())))
+                pictures = open_images(folder, (spec.height, spec.width), spec.frames)
+            else:
+                pictures = open_images(folder, "native", None)
         opened[name] = StoredPictures(pictures, distributed.choose_device(device)).as_model()
     return [(name, opened[name]) for name, _ in named]
 

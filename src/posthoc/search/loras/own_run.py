@@ -50,7 +50,7 @@ class OwnRun(Source):
     def _model(self, candidate: Average) -> Model:
         if candidate.strength == 0:
             return self._run.model(BASE)
-        settings = {"lora_scale": candidate.strength} if self.has_strength else {}
+        settings: dict[str, Any] = {"lora_scale": candidate.strength} if self.has_strength else {}
         return self._run.model(candidate.point, **settings)
 
     def draw(self, candidate: Average, shots: Sequence[Shot]) -> Tensor:

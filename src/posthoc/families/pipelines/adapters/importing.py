@@ -44,7 +44,7 @@ def _open(source: Source) -> Model:
     base = source.companions.base or swept_on or files[0].settings.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise PosthocError(f"{source.name} is an adapter. Name the pipeline that it goes on with --base.")
-    settings = {"scheduler": "own"} | dict(record.get("sample") or {})
+    settings: dict[str, Any] = {"scheduler": "own"} | dict(record.get("sample") or {})
     precision = settings.pop("precision", "fp32")
     if prompts := record.get("prompts"):
         settings["prompts"] = prompts
