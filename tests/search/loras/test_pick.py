@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import pytest
 from lora_runs import swept
+from PIL import Image
 
 from posthoc.report.record import Record
 from posthoc.search.loras.contest import Contest
@@ -23,7 +24,13 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 @pytest.fixture
 def out(runs, tmp_path):
-    return shutil.copytree(swept(runs), tmp_path / "out")
+    """A sweep's result. Each finalist's pictures are marked, since two may draw alike."""
+    out = shutil.copytree(swept(runs), tmp_path / "out")
+    for path in out.glob("finalists/[0-9]/*.png"):
+        marked = Image.open(path).copy()
+        marked.putpixel((0, 0), (int(path.parent.name),) * 3)
+        marked.save(path)
+    return out
 
 
 def model(out, number=None):

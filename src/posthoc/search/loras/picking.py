@@ -67,8 +67,7 @@ class Result:
         record = self.record.model_copy(deep=True)
         earlier = record.details.pop("pick", None)
         if isinstance(earlier, dict):
-            record.notes = [one for one in record.notes if one != earlier.get("note")]
-            record.delivered = earlier.get("delivered")
+            record.notes, record.delivered = list(earlier.get("notes", ())), earlier.get("delivered")
         rows = read_finalists(record, self.folder)[1]
         rows.sort(key=lambda pair: (pair[1].number != number, pair[1].number or math.inf))
         winner, chosen = rows[0]
@@ -85,9 +84,11 @@ class Result:
         for checkpoint, weight in zip(record.checkpoints, chosen.weights, strict=False):
             checkpoint.weight = weight
         if note:
-            record.details["pick"] = {"note": note, "delivered": record.delivered}
-            record.notes.insert(0, note)
-            record.delivered = record.delivered if number == SWEEPS_OWN else None
+            record.details["pick"] = {"note": note, "notes": record.notes, "delivered": record.delivered}
+            if number != SWEEPS_OWN:  # What was said of the winner was said of another.
+                record.notes = [one for one in record.notes if "winner" not in one]
+                record.delivered = None
+            record.notes = [note, *record.notes]
         return record
 
 

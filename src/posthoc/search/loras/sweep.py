@@ -252,10 +252,8 @@ class LoraSweep(Sweep[Average]):
     def _notes(self, verdict: Verdict[Average]) -> list[str]:
         prompts, weakness = self._evaluator.prompts, self._evaluator.measures.extractor.weakness
         notes = [weakness] if weakness else []
-        if verdict.winner.strength != 1:
-            notes.append(
-                f"The winner has its strength of {verdict.winner.strength:g} built in. Load it at 1."
-            )
+        if any(one.strength not in (0, 1) for one in verdict.outcomes):
+            notes.append("The strength is built into the file, so load it at 1.")
         if self._trigger and prompts:
             notes.append(f"Trigger words: {self._trigger}")
             if not any(self._trigger.split()[0].lower() in prompt.lower() for prompt in prompts):
