@@ -15,9 +15,10 @@ from pathlib import Path
 
 import diffusers
 import torch
+from PIL import Image, ImageDraw
 
 import posthoc
-from benchmarks.quality.judging import Judges, labelled, save_rows
+from benchmarks.quality.judging import Judges, labelled
 from posthoc.devices import autocast
 from posthoc.models.export import export as write_export
 
@@ -123,6 +124,18 @@ class Bench:
         print(line, flush=True)
 
 
+def save_figure(rows, path, shown=10, edge=64, margin=230):
+    """The first seeds by each sampler, with its name at the left."""
+    page = Image.new("RGB", (margin + shown * (edge + 2), len(rows) * (edge + 2)), "white")
+    for number, (name, pictures) in enumerate(rows.items()):
+        top = number * (edge + 2)
+        ImageDraw.Draw(page).text((margin - 10, top + edge // 2), name, "black", anchor="rm", font_size=15)
+        for place, picture in enumerate(pictures[:shown]):
+            tile = Image.fromarray(picture.movedim(0, -1).numpy()).resize((edge, edge), Image.NEAREST)
+            page.paste(tile, (margin + place * (edge + 2), top))
+    page.save(path, optimize=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("real")
@@ -143,7 +156,7 @@ def main():
     teacher = bench.stock("DPM-Solver++, Karras", TEACHER_STEPS, FIRST_SEED, options.taught)
     if options.taught == options.seeds:
         bench.report("teacher", TEACHER_STEPS, teacher)
-    rows = [teacher]
+    rows = {f"The teacher, {TEACHER_STEPS} calls": teacher}
     for name in bench.best(options.at_10, 10):
         bench.report(name, 10, at_10 := bench.stock(name, 10, *seeds))
     for calls in options.calls:
@@ -155,8 +168,9 @@ def main():
             rivals += bench.best([str(levels) for levels in [*TIMESTEPS, found] if levels], calls)
         for name in rivals:
             bench.report(name, calls, bench.stock(name, calls, *seeds))
-        rows += [fitted, *(bench.stock(name, calls, *seeds) for name in rivals[:1])]
-    save_rows([row[:12] for row in rows], options.work / "rows.png")
+        rows[f"Fitted, {calls} calls"] = fitted
+        rows |= {f"{name}, {calls} calls": bench.stock(name, calls, *seeds) for name in rivals[:1]}
+    save_figure(rows, options.work / "fitted-cifar.png")
 
 
 if __name__ == "__main__":
