@@ -77,6 +77,9 @@ class Bench:
         if not (file := self.options.work / f"{name}-{steps}-{first}-{count}.pt").exists():
             kind, changes = STOCK.get(name, (DPM, {}))
             self.pipe.scheduler = scheduler = getattr(diffusers, kind).from_config(self.config, **changes)
+            # DDPMPipeline passes a generator, which some schedulers do not take and none of these uses.
+            step = scheduler.step
+            scheduler.step = lambda *given, generator: step(*given)
             if name not in STOCK:
                 own = functools.partial(scheduler.set_timesteps, timesteps=json.loads(name))
                 scheduler.set_timesteps = lambda _: own()

@@ -1,5 +1,6 @@
 """Opening any pipeline, and drawing with its own code."""
 
+import copy
 import json
 import re
 import shutil
@@ -15,8 +16,10 @@ import posthoc
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.denoiser import PipelineDenoiser
 from posthoc.families.pipelines.drawing import Drawer
+from posthoc.families.pipelines.exporting import call_lines, scheduler_lines
 from posthoc.families.pipelines.opening import open_pipeline
 from posthoc.families.pipelines.settings import DrawSettings
+from posthoc.families.pipelines.stock import stock_schedulers
 from posthoc.methods.fitting.fit import fit
 from posthoc.methods.fitting.levels import first_guess
 
@@ -163,6 +166,20 @@ def test_a_whole_model_in_one_file_needs_only_configs(runs, tmp_path):
     save_file(in_the_original_names(pipe), folder / "model.safetensors")
     ours = posthoc.load(folder / "model.safetensors").sample([0], prompt="a cat", steps=2)
     assert torch.equal(ours, posthoc.load(saved(runs, "text")[0]).sample([0], prompt="a cat", steps=2))
+
+
+@pytest.mark.parametrize("kind", ["pixel", "text"])
+def test_every_stock_scheduler_draws_as_its_lines_of_python_do(kind):
+    import diffusers
+
+    drawer = Drawer(PIPELINES[kind]())
+    for name in stock_schedulers(drawer.pipe):
+        settings, names = DrawSettings(scheduler=name, steps=3), {"diffusers": diffusers, "torch": torch}
+        lines = [*scheduler_lines(drawer.stock(settings)), *call_lines(drawer, settings)]
+        names["pipe"] = copy.copy(drawer.pipe)
+        exec("\n".join(lines), names)
+        ours = drawer.draw([0], ["a photo"], settings)[0].movedim(0, -1)
+        assert np.array_equal(np.asarray(names["image"]), ours.numpy()), name
 
 
 def test_schnell_takes_its_own_steps():

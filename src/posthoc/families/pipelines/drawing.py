@@ -204,11 +204,19 @@ class Drawer:
         check_finite(pixels)
         return (pixels.float() * 255).round().to(torch.uint8).contiguous()
 
+    def must_drop_generator(self, scheduler: Any) -> bool:
+        """DDPMPipeline passes one to each step, without asking whether the scheduler takes it."""
+        is_passed = type(self.pipe).__name__ == "DDPMPipeline"
+        return is_passed and "generator" not in inspect.signature(scheduler.step).parameters
+
     def _scheduler(self, settings: DrawSettings) -> Any:
         stock = self.stock(settings)
         scheduler = stock.build(self.pipe.scheduler)
         check_terminal_noise(scheduler)
         _check_steps(settings, scheduler)
+        if self.must_drop_generator(scheduler):
+            step = scheduler.step
+            scheduler.step = lambda *given, generator: step(*given)
         if stock.timetable:
             own = scheduler.set_timesteps
             scheduler.set_timesteps = functools.wraps(own)(

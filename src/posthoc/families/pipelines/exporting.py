@@ -125,7 +125,13 @@ def call_lines(drawer: Drawer, settings: DrawSettings, precision: Precision = "f
     lines = ["generator = torch.Generator().manual_seed(0)"]
     if not settings.fitted:
         arguments |= drawer.arguments(settings)
-        timetable = drawer.stock(settings).timetable
+        stock = drawer.stock(settings)
+        timetable = stock.timetable
+        if drawer.must_drop_generator(stock.build(drawer.pipe.scheduler)):
+            lines += [
+                "step = pipe.scheduler.step  # This pipeline passes a generator, which it does not take.",
+                "pipe.scheduler.step = lambda *given, generator: step(*given)",
+            ]
         if timetable.keys() <= drawer.parameters.keys():
             arguments |= timetable
         else:
