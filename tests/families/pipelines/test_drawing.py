@@ -33,7 +33,7 @@ WIRING = {
 }
 
 
-@pytest.mark.parametrize("kind", WIRING)
+@pytest.mark.parametrize("kind", [*WIRING, "sd3-without-t5"])
 def test_a_seed_gives_the_pipelines_own_picture_in_any_batch(runs, kind):
     model = posthoc.load(saved(runs, kind)[0]).with_settings(scheduler="own", steps=2, **SMALL.get(kind, {}))
     text = {} if kind == "pixel" else {"prompt": "a cat"}

@@ -158,6 +158,9 @@ def usage(
     """The card's Python, for an export in the folder `name`."""
     settings: Any = model.settings
     options = f", torch_dtype={dtype}" if dtype != torch.float32 else ""
+    absent = [part for part, value in drawer.pipe.components.items() if value is None]
+    # diffusers refuses a pipeline without T5, for instance, unless it is told so.
+    options += "".join(f", {part}=None" for part in absent if part.startswith(("text_encoder", "tokenizer")))
     options += ", trust_remote_code=True" if settings.fitted else ""
     opening = f"pipe = diffusers.DiffusionPipeline.from_pretrained({name!r}{options})"
     lines = call_lines(drawer, settings, model.precision)

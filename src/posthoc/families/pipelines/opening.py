@@ -143,6 +143,9 @@ def _from_folder(files: PipelineFiles, dtype: torch.dtype, given: dict[str, Any]
             )
     variant = next(filter(None, (files.variant(part) for part in weighted if part not in parts)), None)
 
+    # A part that the pipeline was saved without, as SD3 often is without T5, must be named as absent.
+    parts |= {part: None for part, entry in files.index.items() if entry == [None, None]}
+
     # diffusers is given the index as it was checked, in which an export names no code.
     index = files.index | {"_class_name": kind.__name__}
     loader: Any = type(kind.__name__, (kind,), {"load_config": classmethod(lambda *_, **__: dict(index))})
