@@ -130,12 +130,13 @@ class PipelineSweep(Sweep[Sampler]):
         # The timing is stored, so that a sweep that resumes has the same sizes.
         self.seconds_a_call, looking = studio.store.rows(["seconds"], 1, self._seconds)[0].tolist()
         stock = len(stock_names(studio.drawer.pipe))
-        if request.budget:
-            self.allowed, looking = request.budget * self.calls, 0
+        self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
+        if request.budget:  # It counts calls alone, which are the same on any machine.
+            self.allowed = request.budget * self.calls
+            self.sizes = affordable(self.allowed, replace(self.costs, looking=0))
         else:
             self.allowed = round(60 * (request.minutes or USUAL_MINUTES) / self.seconds_a_call)
-        self.costs = Costs(self.calls, studio.teacher_calls, looking / self.seconds_a_call, stock)
-        self.sizes = affordable(self.allowed, self.costs)
+            self.sizes = affordable(self.allowed, self.costs)
         self.judged = self.sizes.judged
 
     def cost(self) -> str:
@@ -160,7 +161,7 @@ class PipelineSweep(Sweep[Sampler]):
         return Shortlist(
             {role: sampler for role, sampler in roles.items() if sampler},
             {self.sizes.screened: strategy.screen},
-            spent=round(self.sizes.cost(self.costs) / calls),
+            spent=round(self.sizes.cost(replace(self.costs, looking=0)) / calls),
             budget=self.allowed // calls,
             notes=[f"The scheduler {name} was left out: {why}" for name, why in strategy.unusable.items()],
             keeps_choice=True,
