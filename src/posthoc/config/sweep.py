@@ -62,7 +62,7 @@ class JudgeConfig(Section):
     """The edge in pixels that images are resized to for the features; by default the extractor's own."""
     feature_weights: Location | None = None
     reference: Location | None = None
-    """Statistics to score against in place of the training data."""
+    """Statistics to score against in place of the run's own pictures."""
     reference_images: Annotated[PositiveCount, Field(ge=2)] | None = None
     final_images: Annotated[PositiveCount, Field(ge=4, le=MAX_HELD)] = 1000
     """Fresh images for the winner and for each baseline."""

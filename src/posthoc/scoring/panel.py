@@ -125,7 +125,9 @@ class Panel:
         for guard in self.guards:
             if guard.name in self.limits:
                 figure = figures[guard.name]
-                above = Estimate(figure.value - self.limits[guard.name], figure.influence)
+                # Copying gets no benefit of the doubt: without an influence, an excess has no margin.
+                influence = None if guard.name == "copies" else figure.influence
+                above = Estimate(figure.value - self.limits[guard.name], influence)
                 excesses[guard.name] = above if guard.lower_is_better else -above
         if final and self.second:
             others = self.scorer.samples(rows[:, self.judge.width :], seeds, self.second)

@@ -36,13 +36,16 @@ def known_good(task: Task, last_time: int) -> dict[str, Values]:
     guided = {LOWEST_GUIDED: 0.0, HIGHEST_GUIDED: math.inf, GUIDE_WEIGHT: 2.0, OWN_WEIGHT: 1.5}
     autoguided = guided | {KIND: AUTO, GUIDE_TIME: last_time / 8, GUIDE_LENGTH: 0.05}
     if task.has_inner_guide:
-        # It does what autoguidance would, for half the calls. Euler's steps blur such a model.
+        # It costs no call, and leaves less for a second guide to do. Euler's steps blur such a model.
         inner = second_order | {"sigma_max": 40 * scale, "sigma_min": 0.03 * scale, "rho": 5.0, KIND: NONE}
         by_class = inner | guided | {KIND: BY_ITSELF, "inner_guidance": 1.5}
         return {
             "DPM-Solver++ with inner guidance": inner,
             "DPM-Solver++ with the guide": inner | guided | {KIND: BY_MODEL, GUIDE_WEIGHT: 1.5},
             "DPM-Solver++ with inner and classifier-free guidance": by_class,
+            "DPM-Solver++ with inner guidance and autoguidance": inner
+            | autoguided
+            | {"inner_guidance": 1.35},
             "DPM-Solver++ with strong inner guidance": inner | {"inner_guidance": 2.2},
             "DPM-Solver++ with weak inner guidance": inner | {"inner_guidance": 1.35},
         }
