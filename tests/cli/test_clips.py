@@ -19,6 +19,8 @@ from posthoc.cli import main
 from posthoc.families.gan.task import VideoGan
 from posthoc.metrics.colour import colour_similarity
 
+BUILT_IN = ["--features", "random-clip", "--json"]
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
@@ -109,7 +111,7 @@ def test_frozen_and_shuffled_clips_score_worse(cli, tmp_path):
             write_video(tmp_path / f"{name}/{number}.mp4", np.ascontiguousarray(clip), crf="5")
 
     def scores(name):
-        outcome = cli("eval", tmp_path / name, "--ref", tmp_path / "real", "--frames", 6, "--json").ok()
+        outcome = cli("eval", tmp_path / name, "--ref", tmp_path / "real", "--frames", 6, *BUILT_IN).ok()
         return json.loads(outcome.out)
 
     others, dim, frozen, shuffled = map(scores, ("others", "dim", "frozen", "shuffled"))
@@ -122,7 +124,7 @@ def test_frozen_and_shuffled_clips_score_worse(cli, tmp_path):
 
 
 def test_a_model_is_scored_against_every_stretch_of_the_videos(cli, run):
-    scores = json.loads(cli("eval", run, "--ref", run.parent / "clips", "--images", 32, "--json").ok().out)
+    scores = json.loads(cli("eval", run, "--ref", run.parent / "clips", "--images", 32, *BUILT_IN).ok().out)
     assert (scores["features"], scores["samples"], scores["reference_samples"]) == ("random-clip", 32, 6 * 3)
     # The model was trained on 4 frames, and the videos have 12.
     colours, drawn = scores["colour_similarity"], posthoc.load(run).sample(range(32), frames=12)

@@ -137,7 +137,7 @@ def test_a_run_is_swept_sampled_and_exported(task, device, run_and_waits, cli, t
     assert record["rounds"][0]
     if task != "tokenizer":
         prompt = ["--prompt", "a 1"] if task in ("masked by text", "style", "finetune") else []
-        if task in ("enlarger", "multi-view"):
+        if task in ("enlarger", "photographs", "multi-view"):
             prompt = ["--image", write(tmp_path / "small", {"a.png": 9})]
         if task == "video enlarger":
             prompt = ["--image", tmp_path_factory.getbasetemp() / "clips/0.mp4"]

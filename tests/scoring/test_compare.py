@@ -79,7 +79,7 @@ def test_unlike_conditions_are_scored_without_them_in_either_order(model, other)
 
 def test_what_cannot_be_compared_or_written_is_refused(cli, trained, other, tmp_path):
     cli("compare", trained, *FLAGS).refused("at least 2 models")
-    cli("compare", trained, tmp_path, *FLAGS).refused(str(tmp_path), "not a model")
+    cli("compare", trained, tmp_path, *FLAGS).refused(str(tmp_path), "has no images")
     cli("compare", trained, other("data.resolution=4"), *FLAGS).refused("8x8 images", "4x4 images")
     pair = ("compare", trained, trained, *FLAGS)
     cli(*pair, "--metric", "loss").refused("losses of different runs")

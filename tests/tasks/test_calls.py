@@ -12,8 +12,12 @@ from posthoc.tasks.settings import Range
 
 def assert_counts(model, networks, settings, **condition):
     rows = []
+
+    def count(_, inputs, named):
+        rows.append(len(inputs[0] if inputs else named["hidden_states"]))
+
     for network in networks:
-        network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+        network.register_forward_pre_hook(count, with_kwargs=True)
     for values in product(*settings.values()):
         chosen = model.with_settings(**dict(zip(settings, values, strict=True)))
         rows.clear()
@@ -46,7 +50,7 @@ def test_diffusion_with_every_solver_interval_and_guide(runs):
     }
     model = posthoc.load(run)
     assert_counts(model, [model.task.main], settings)
-    assert_offers(model, "solver steps sigma_min sigma_max rho guidance guidance_interval")
+    assert_offers(model, "solver steps sigma_min sigma_max rho contrast guidance guidance_interval")
     model = posthoc.load(run, guide_at=16).with_settings(guidance=2, churn=9, guidance_interval=(0, 5))
     assert_counts(model, [model.task.main, model.guide.task.main], {"solver": ["heun", "euler"]})
 

@@ -100,6 +100,9 @@ def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
 def _check_scores_differ(
     sweep: Sweep[C], shortlist: Shortlist[C], verdict: Verdict[C], work: Workplace
 ) -> None:
+    """A user's own score or program may ignore the weights that it is given."""
+    if all(store.is_known for store in work.stores):
+        return
     rounds = [*shortlist.rounds.values(), verdict.outcomes]
     are_alike = all(len({outcome.value for outcome in scored.values()}) == 1 for scored in rounds)
     # A run's own sweep loads its weights strictly.

@@ -214,7 +214,7 @@ def _refusal(name: str, error: Exception) -> str:
             f"{name} is gated. Accept its licence on its page on the Hugging Face Hub, and log in here with "
             "`hf auth login`."
         )
-    message = f"{name} does not exist here, and the Hub did not provide it: {first_line(error)}"
+    message = f"{name} is no file or folder here, and the Hub did not provide it: {first_line(error)}"
     if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403):
         message += " If it is private or gated, get access on its page and log in with `hf auth login`."
     return message

@@ -232,7 +232,7 @@ def test_interpolation_is_written_as_rows_frames_or_a_video(cli, run, tmp_path):
         ({"noise": torch.zeros(3, 1, 8, 8)}, r"should be floating point \(1, 8, 8\)"),
         ({"noise": torch.full((1, 8, 8), math.inf)}, "NaN or infinity"),
         ({"interpolate": 0}, "1 or more"),
-        ({"interpolate": 10**12}, "at a time"),
+        ({"interpolate": 10**12}, "the limit is"),
     ],
 )
 def test_bad_starts_are_refused(run, arguments, message):

@@ -107,10 +107,11 @@ def test_resuming_changes_no_bit_even_without_the_cache(teacher, tmp_path, monke
 
 @pytest.mark.parametrize("change", [{"std": 0.1, "guide_at": 16}, {"guide_at": 32}, {"guidance": 2}])
 def test_a_changed_teacher_is_noticed(cli, teacher, tmp_path, change):
-    own = shutil.copytree(teacher, tmp_path / "teacher")
+    own = shutil.copytree(teacher / "best", tmp_path / "teacher")
     run = train(tmp_path / "run", *of(own), "train.samples=8")
-    winner = posthoc.load(own) if "guidance" in change else posthoc.load(own, **{"std": 0.05} | change)
-    winner.with_settings(**GUIDED | {"guidance": change.get("guidance", 3)}).save(own / "best")
+    winner = posthoc.load(teacher, **{} if "guidance" in change else {"std": 0.05} | change)
+    winner.with_settings(**GUIDED | {"guidance": change.get("guidance", 3)}).save(own)
+    shutil.rmtree(tmp_path / "set-aside", ignore_errors=True)
     cli("train", *of(own), "--out", run).refused("has changed since this run began")
 
 

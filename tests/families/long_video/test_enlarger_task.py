@@ -198,7 +198,7 @@ def test_it_is_previewed_swept_and_evaluated(cli, runs, arguments, tmp_path, no_
 def test_unfit_input_is_refused(cli, arguments, run, tmp_path):
     (tmp_path / "torn.mp4").write_bytes(b"not a video")
     (tmp_path / "still.png").touch()
-    with pytest.raises(PosthocError, match="at most 8,192"):
+    with pytest.raises(PosthocError, match="the limit is 8,192"):
         task_of(DataSpec(channels=3, height=4, width=2**14, frames=4, source=(3, 1, 2**12)), *arguments)
     model = posthoc.load(run)
     for given, message in (

@@ -192,7 +192,7 @@ def test_the_python_sweep_gains_the_means_unless_it_is_given_lengths(tmp_path):
     run = noisy_run(tmp_path / "run", lambda step: (step - 3) / 2)
     result = posthoc.sweep(run, loss, maximize=False)
     assert result.score == pytest.approx(loss(result.weights).mean().item())
-    assert result.score < 1.2 * best_window(run) and 0 < result.std < 0.29 and result.at <= 700
+    assert result.score < 1.2 * best_window(run) and result.std is None and result.at <= 700
     assert posthoc.sweep(run, loss, maximize=False, stds=[0.1], times=[0.25]).std == 0.1
     assert posthoc.sweep(noisy_run(tmp_path / "b", float, 0.01), lambda weights: -loss(weights)).std is None
 

@@ -179,7 +179,7 @@ def test_a_users_files_outlive_a_second_sweep(cli, run, tmp_path):
     small = ["--budget", 32, "sweep.pictures=0", "sweep.final_images=8"]
     swept(cli, run, *small)
     (run / "best/notes.txt").write_text("my notes")
-    assert "notes.txt" in cli("sweep", run, *small, "sweep.stds=0.2").ok().err
+    assert "set-aside" in cli("sweep", run, *small, "sweep.stds=0.2").ok().err
     kept = {
         path.read_text() for name in ("notes.txt", "report.html") for path in run.glob(f"set-aside/**/{name}")
     }
