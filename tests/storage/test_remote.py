@@ -44,7 +44,7 @@ def test_checkpoints_on_a_hub_are_fetched_without_training_state(hub):
     hub.publish(RUNS)
     assert reconstruct("me/model/runs", window=10)["w"].item() == pytest.approx(15)
     assert not [path for path in hub.asked if "optimizer" in path or "other" in path]
-    with pytest.raises(PosthocError, match="me/absent does not exist here"):
+    with pytest.raises(PosthocError, match="me/absent is no file or folder here"):
         localise("me/absent")
 
 

@@ -108,11 +108,11 @@ def test_resuming_changes_no_bit_even_without_the_cache(teacher, tmp_path, monke
 @pytest.mark.parametrize("change", [{"std": 0.1, "guide_at": 16}, {"guide_at": 32}, {"guidance": 2}])
 def test_a_changed_teacher_is_noticed(cli, teacher, tmp_path, change):
     own = shutil.copytree(teacher / "best", tmp_path / "teacher")
-    run = train(tmp_path / "run", *of(own), "train.samples=8")
+    student = [*of(own), "data.path=digits"]
+    run = train(tmp_path / "run", *student, "train.samples=8")
     winner = posthoc.load(teacher, **{} if "guidance" in change else {"std": 0.05} | change)
     winner.with_settings(**GUIDED | {"guidance": change.get("guidance", 3)}).save(own)
-    shutil.rmtree(tmp_path / "set-aside", ignore_errors=True)
-    cli("train", *of(own), "--out", run).refused("has changed since this run began")
+    cli("train", *student, "--out", run).refused("has changed since this run began")
 
 
 def test_a_student_resumes_after_its_teacher_was_swept_again(cli, teacher, tmp_path, no_plots):

@@ -198,7 +198,7 @@ def sampler_space(
         steps=steps,
         separate_guide=bool(config.guide),
         fixed=fixed,
-        starts=known_good(model.task, times[-1]) if steps else {},
+        starts={} if by_loss else known_good(model.task, times[-1]),
     )
     defaults = {"guidance": own["guidance"]} if space.axis(KIND) and "guidance" in own else {}
     baselines = {role: space.costed(one.point, defaults) for role, one in weights.baselines.items()}
