@@ -1,5 +1,6 @@
 """`posthoc sample`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def command(
     **choice: Any,
 ) -> None:
     """Draw samples from a run, a model folder, a diffusers pipeline or a published pickle."""
-    numbers = parse_seeds(seeds or _USUAL_SEEDS)
+    numbers: Sequence[int] = parse_seeds(seeds or _USUAL_SEEDS)
     if out is None and grid is None:
         raise PosthocError("say where the samples go: --out DIR, --grid FILE or both.")
     if grid:

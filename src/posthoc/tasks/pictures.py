@@ -135,7 +135,7 @@ def _marked(mask: Picture, image_size: tuple[int, ...], shape: tuple[int, int, i
     size = fitted(mask, Preparation(1, 1, 1))[1]
     if size != image_size:
         raise PosthocError("{} is {}x{}, and its image is {}x{}.".format(_called(mask), *size, *image_size))
-    colours, alpha = fitted(mask, Preparation(4, *size))[0].tensor_split([3])
+    colours, alpha = fitted(mask, Preparation(4, size[0], size[1]))[0].tensor_split([3])
     is_clear, is_white = alpha[0] < 128, colours.float().mean(0) >= 128
     painted = colours[:, ~is_clear]
     if not is_clear.any():
