@@ -11,7 +11,7 @@ from posthoc.search.loras.prompts import BLOCK
 
 STRENGTHS = (0.4, 0.6, 0.8, 1.0, 1.2)
 _MOST_COPIES = 0.05
-_KEPT_SHARE = 0.7
+_KEPT_SHARE = 0.6
 _SHARE_OF_MARGIN = 0.5
 """A few pictures have a wide interval, so a guard allows only half of it: about one standard error."""
 _RUNGS, _NEIGHBOURS, _RACERS = 6, 7, 3
