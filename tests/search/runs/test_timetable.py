@@ -32,4 +32,4 @@ def test_what_the_user_set_stays_and_the_search_gets_the_rest():
     timetable = Timetable(monotonic() + 103, 100, {"sweep.final_images"})
     few, many = (timetable.shared_out(SweepConfig(final_images=count)) for count in (10, 500))
     assert (few.final_images, many.final_images) == (10, 500)
-    assert 8000 < few.budget < 10_000 and many.budget < 5000
+    assert 6000 < few.budget < 10_000 and many.budget < 2000

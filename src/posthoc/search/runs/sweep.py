@@ -150,8 +150,8 @@ class RunSweep(Sweep[Candidate]):
         self.evaluator = Evaluator(self.run, self.panel, store, self.guide, self.others)
         if self.config.within:
             self._timetable = Timetable(self._began + self.config.within, self._speed(), self.run.chosen)
-            self._configure(self._timetable.shared_out(self.config))
-            self.fits = self.fits and self.config.fit
+            self._configure(self._timetable.shared_out(self.config.replace(fit=self.fits)))
+            self.fits = self.config.fit
 
     def _configure(self, config: SweepConfig) -> None:
         self.config = self.panel.config = config

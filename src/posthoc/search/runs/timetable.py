@@ -10,8 +10,8 @@ from posthoc.config.sweep import SweepConfig
 _REPORT_SECONDS = 3.0
 _FINAL_SHARE, _FINALISTS = 0.35, 11
 """Until the search has named the finalists, it leaves this share for about so many."""
-_OTHER_SHARE = 0.1
-"""For held-out losses, fitting, and the report's pictures."""
+_OTHER_SHARE, _FITTING_SHARE = 0.1, 0.22
+"""For held-out losses and the report's pictures; and for fitting, which the budget does not count."""
 _JUDGING_SHARE = 0.4
 """Of a sample's cost. Fewer calls do not shorten it."""
 _AFTERWARDS = 1.5
@@ -38,7 +38,8 @@ class Timetable:
     def shared_out(self, config: SweepConfig) -> SweepConfig:
         samples = self.affordable()
         config = self._changed(config, final_images=_final(_FINAL_SHARE * samples / _FINALISTS))
-        for_search = (1 - _OTHER_SHARE) * samples - _FINALISTS * config.final_images
+        fits = config.fit and samples >= _FEWEST_TO_FIT
+        for_search = (1 - _OTHER_SHARE - _FITTING_SHARE * fits) * samples - _FINALISTS * config.final_images
         budget = int(min(max(for_search, _FEWEST_TO_SEARCH), _MOST_TO_SEARCH))
         return self._changed(
             config,
@@ -46,7 +47,7 @@ class Timetable:
             time_limit=budget / self.samples_a_second,
             screen_images=min(config.screen_images, max(int(samples / _SAMPLES_A_SCREENED), _FEWEST_FINAL)),
             pictures=min(config.pictures, max(int(samples / _SAMPLES_A_PICTURE), 2)),
-            fit=config.fit and samples >= _FEWEST_TO_FIT,
+            fit=fits,
         )
 
     def for_finalists(
