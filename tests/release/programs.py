@@ -63,7 +63,9 @@ RUNS = {
 }
 CLIPS = ["data.path=clips", "data.frames=4", "loss.r1_every=4", "train.precision=fp32"]
 OBJECTS = ["data.path=objects", "data.resolution=8", "data.holdout=4", "model.width=8", "model.heads=2"]
-LARGE = ["finetune-large", *FINETUNE, "data.resolution=8", "model.lora.rank=2", "train.precision=fp32"]
+# In 16 bits, another order of sums moves pixels by a level.
+FLOAT32 = ["train.precision=fp32", "model.frozen_dtype=float32"]
+LARGE = ["finetune-large", *FINETUNE, "data.resolution=8", "model.lora.rank=2", *FLOAT32]
 RUNS_SINCE_0_2 = {
     "flow": ["digits-flow", "model.width=8", "model.depth=2", "optimizer.name=muon", "sample.steps=2"],
     "enlarger": [
@@ -326,7 +328,8 @@ def use_own_task():
     train("users-task", "new", "preview.every=32")
     scores = sweep("new")
     command("export", "new", "--std", 0.1, "--to", "safetensors", "--out", "new.safetensors")
-    model = posthoc.load("new", std=0.1, guide_at=16)
+    # Since 0.2.0, another length keeps the winner's settings.
+    model = posthoc.load("new", std=0.1, guide_at=16).with_settings(guidance=1.0, contrast=None)
     picture = torch.full((1, 6, 6), 9, dtype=torch.uint8)
     adapter = posthoc.load("runs/users-adapter", base="runs/gan")
     return {
