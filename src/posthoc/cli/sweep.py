@@ -277,8 +277,8 @@ def print_sweep(dumped: dict[str, Any], folder: Path) -> None:
 
     record = Record.model_validate(dumped)
     winner, tried = record.winner, len(record.rounds[0]) if record.rounds else 0
-    if record.contradiction:
-        say(f"\n{record.contradiction}")
+    if record.warning:
+        say(f"\n{record.warning}")
     say(f"\n{headline(record)}\n")
     if record.passes is not None:
         say(f"The search tried {tried:,} candidates, in {record.passes:.3g} passes over the data.")
@@ -291,6 +291,6 @@ def print_sweep(dumped: dict[str, Any], folder: Path) -> None:
     say_table(*final_table(record, labels=not record.curve))
     say(f"\nWinner: {winner.label}")
     for note in record.notes:
-        if note != record.contradiction:
+        if note != record.warning:
             say(note)
     say(f"\nBest model: {folder / record.best}\nReport: {folder / 'report.html'}")

@@ -163,8 +163,8 @@ class Record(_Part):
     """The finalists and the baselines, with the winner first."""
     fresh: bool
     """Whether they were scored on data that the search never saw."""
-    contradiction: str | None = None
-    """Where the ranking goes against the trainer's own figures. It is also the first note."""
+    warning: str | None = None
+    """What is said before all else, such as that the winner copies. It is also the first note."""
     notes: list[str]
     facts: dict[str, str] = {}
     """The model, the data, the command and so on, by their titles."""

@@ -89,8 +89,8 @@ def _attempt(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
         _check_delivered(sweep, verdict, path, record, work)
         record.beside = distributed.on_rank0(lambda: sorted({*_names_in(path.parent)} - {path.name}))
     sweep.describe(verdict, record)
-    if record.contradiction:
-        record.notes.insert(0, record.contradiction)
+    if record.warning:
+        record.notes.insert(0, record.warning)
     if command := invocation.current():
         record.facts["Command"] = command
     record.facts["Version"] = f"posthoc {posthoc.__version__}"

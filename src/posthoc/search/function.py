@@ -63,8 +63,8 @@ class SweepResult:
         header, rows = final_table(record)
         widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-        notes = [note for note in record.notes if note != record.contradiction]
-        return "\n".join([*filter(None, [record.contradiction]), headline(record), *lines, *notes])
+        notes = [note for note in record.notes if note != record.warning]
+        return "\n".join([*filter(None, [record.warning]), headline(record), *lines, *notes])
 
 
 def _space(

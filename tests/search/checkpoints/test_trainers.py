@@ -60,7 +60,7 @@ def test_the_headline_is_the_paired_gain_over_the_trainers_best(tmp_path):
         load_file(path / "model.safetensors") for path in (run / "checkpoint-3", tmp_path / "out/best")
     )
     gains = (near(3.5)(theirs) - near(3.5)(ours))[2::3].double()
-    assert record["gain"]["over"] == "the trainer's best" and not record["contradiction"]
+    assert record["gain"]["over"] == "the trainer's best" and not record["warning"]
     assert record["gain"]["value"] == pytest.approx(gains.mean().item())
     assert record["gain"]["margin"] == pytest.approx(2.093 * gains.std().item() / 20**0.5, rel=0.01)
 

@@ -254,7 +254,7 @@ class CheckpointSweep(ScoredSweep[Average]):
     def describe(self, verdict: Verdict[Average], record: Record) -> None:
         pool, score = self.pool, self.score
         describe_checkpoints(pool, verdict, record, score.statistics_cost is not None)
-        record.contradiction = contradiction(pool, self.soup, verdict, self.metric)
+        record.warning = contradiction(pool, self.soup, verdict, self.metric)
         if self.out and self.best == f"best{pool.suffix}":
             record.notes += filter(None, [(pool.form or pool.runs[0]).how_to_load(self.out / self.best)])
         recomputed = (score.statistics_cost or 0) * len(pool.statistics)

@@ -296,7 +296,7 @@ class RunSweep(Sweep[Candidate]):
         model = self.panel.model
         describe_search(self._search, verdict.winner, record)
         outcomes = verdict.outcomes
-        record.contradiction = copying_warning(self.panel, outcomes[verdict.winner], [*outcomes.values()])
+        record.warning = copying_warning(self.panel, outcomes[verdict.winner], [*outcomes.values()])
         if real := score_of_real(self.panel):
             count, score = real
             record.metric.of_real = score.value
