@@ -16,6 +16,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 from datafiles import write
 from pipelines import pictures
@@ -100,10 +101,22 @@ CASES = {
 }
 
 
+@dataclass(eq=False)
+class Average:
+    """A resumed sweep sums fewer averages in one product, which may round the last bit otherwise."""
+
+    array: np.ndarray
+
+    def __eq__(self, other):
+        return np.allclose(self.array, other.array, rtol=0, atol=2e-6)
+
+
 def content(path):
     """What a reader gets from `path`. Two writes of it may differ in dates, timings and headers' order."""
     if path.is_dir():
         return {child.name: content(child) for child in path.iterdir()}
+    if path.suffix == ".safetensors" and "best" in path.parts:
+        return {name: Average(array) for name, array in load_file(path).items()}
     if path.suffix == ".safetensors":
         return {name: array.tobytes() for name, array in load_file(path).items()}
     if path.suffix == ".zip":
