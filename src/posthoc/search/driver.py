@@ -105,8 +105,7 @@ def _check_scores_differ(
         return
     rounds = [*shortlist.rounds.values(), verdict.outcomes]
     are_alike = all(len({outcome.value for outcome in scored.values()}) == 1 for scored in rounds)
-    # A run's own sweep loads its weights strictly.
-    if are_alike and sweep.home is None and shortlist.rounds and len(rounds[0]) > 1:
+    if are_alike and shortlist.rounds and len(rounds[0]) > 1:
         _distrust_scores(work)
         raise PosthocError(
             f"every candidate scored {_sign(sweep) * verdict.outcomes[verdict.winner].value:g}, so the score "
