@@ -3,12 +3,15 @@
 Nothing here uses posthoc: these are runs as another trainer would leave them.
 """
 
+import copy
+
 import numpy as np
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch import nn
 
-PICTURES, CHECKPOINTS, RANK = 20, 12, 16
+PICTURES, CHECKPOINTS, RANK, HELD_OUT_DRAWS = 20, 12, 16, 3
 TRIGGER = "sks"
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 RARE_WORDS = ("ohwx", "zwx", "pll", "qyx")
@@ -50,21 +53,6 @@ def files_of(cifar, split, name):
     return sorted((cifar / split / name).iterdir())
 
 
-def graphed(step, device):
-    """Small networks wait for the launch of each kernel, unless a CUDA graph replays them."""
-    if device.type != "cuda":
-        return step
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step()
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        step()
-    return graph.replay
-
-
 class Denoising:
     """A pipeline's training loss. It weighs high noise as predicting the velocity does, up to a limit."""
 
@@ -72,22 +60,21 @@ class Denoising:
         self.pipe, self.device = pipe, device
         self.alpha_bars = pipe.scheduler.alphas_cumprod.to(device)
 
-    def __call__(self, weights, pictures, text, plain=False):
+    def __call__(self, network, pictures, text, plain=False):
         clean, noise = pictures * 2 - 1, torch.randn_like(pictures)
         times = torch.randint(len(self.alpha_bars), [len(clean)], device=self.device)
         alpha_bar = self.alpha_bars[times].view(-1, 1, 1, 1)
         noisy = alpha_bar.sqrt() * clean + (1 - alpha_bar).sqrt() * noise
         inputs = (noisy, times) if text is None else (noisy, times, text)
-        with torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False):
-            output = torch.func.functional_call(self.pipe.unet, weights, inputs).sample[:, :3].float()
+        with torch.autocast(self.device.type, torch.bfloat16):
+            output = network(*inputs).sample[:, :3].float()
         if self.pipe.scheduler.config.prediction_type == "v_prediction":
             return (output - (alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * clean)).square().mean()
         return ((output - noise).square() / (1 if plain else alpha_bar.clamp(min=0.02))).mean()
 
 
-def stepper(loss, weights, rate, device):
-    is_cuda = device.type == "cuda"
-    optimizer = torch.optim.Adam(weights, rate, betas=(0.9, 0.99), fused=is_cuda, capturable=is_cuda)
+def stepper(loss, weights, rate):
+    optimizer = torch.optim.Adam(weights, rate, betas=(0.9, 0.99), fused=True)
 
     def step():
         optimizer.zero_grad()
@@ -95,7 +82,7 @@ def stepper(loss, weights, rate, device):
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
 
-    return graphed(step, device)
+    return step
 
 
 def pixel_model(device):
@@ -157,48 +144,45 @@ def text_model(cifar, unseen, steps, device, batch=128, width=64):
         luck = torch.rand(batch, device=device)
         name = torch.where(luck < 0.25, len(classes) + rare, item // (len(plain) // len(classes)))
         caption = torch.where(luck > 0.9, len(captions), setting * len(names) + name)
-        return denoising({}, pictures[setting, item], texts[caption])
+        return denoising(pipe.unet, pictures[setting, item], texts[caption])
 
     denoising, weights = Denoising(pipe, device), list(pipe.unet.parameters())
     rate = torch.tensor(1e-6, device=device)
-    step = stepper(loss, weights, rate, device)
+    step = stepper(loss, weights, rate)
     for done in range(steps):
         rate.fill_(1e-3 * min((done + 1) / 100, 1 - done / steps))
         step()
     return pipe
 
 
-def train_lora(pipe, files, held_out, folder, steps, rate, device):
-    """Writes the checkpoints, and gives each one's loss on the `held_out` files, by its step."""
+def train_lora(pipe, files, held_out, folder, steps, rate, batch, device):
+    """peft trains every linear and convolutional layer. Gives each checkpoint's loss on `held_out`."""
+    import peft
+
     torch.manual_seed(1)
     has_text = hasattr(pipe, "encode_prompt")
     text = pipe.encode_prompt(CAPTION, False)[0] if has_text else None
-    layers = pipe.unet.requires_grad_(False).named_modules()
-    base = {name: one.weight for name, one in layers if isinstance(one, torch.nn.Linear | torch.nn.Conv2d)}
-    downs = {
-        name: torch.randn(RANK, *one.shape[1:]) / (3 * one[0].numel()) ** 0.5 for name, one in base.items()
-    }
-    ups = {name: torch.zeros(len(one), RANK, *[1] * (one.ndim - 2)) for name, one in base.items()}
-    downs, ups = (
-        {name: one.to(device).requires_grad_() for name, one in side.items()} for side in (downs, ups)
-    )
+    network = copy.deepcopy(pipe.unet).to(torch.bfloat16, memory_format=torch.channels_last)
+    layers = [name for name, one in network.named_modules() if isinstance(one, nn.Linear | nn.Conv2d)]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers), network)
+    factors = [weight for weight in network.parameters() if weight.requires_grad]
+    for factor in factors:
+        factor.data = factor.data.float()
     denoising, pictures, unseen = Denoising(pipe, device), read(files).to(device), read(held_out).to(device)
 
     def loss(pictures, plain=False):
-        changes = {name: (ups[name].flatten(1) @ downs[name].flatten(1)) for name in base}
-        weights = {f"{name}.weight": one + changes[name].view_as(one) for name, one in base.items()}
-        return denoising(weights, pictures, text.expand(len(pictures), -1, -1) if has_text else None, plain)
+        return denoising(network, pictures, text.expand(len(pictures), -1, -1) if has_text else None, plain)
 
-    step, losses = stepper(lambda: loss(pictures), [*downs.values(), *ups.values()], rate, device), {}
+    step, losses = stepper(lambda: loss(pictures[torch.randperm(len(pictures))[:batch]]), factors, rate), []
     folder.mkdir(parents=True)
     for done in range(steps // CHECKPOINTS, steps + 1, steps // CHECKPOINTS):
         for _ in range(steps // CHECKPOINTS):
             step()
         prefix = "unet." if has_text else ""
-        tensors = {f"{prefix}{name}.lora_A.weight": one.detach().cpu() for name, one in downs.items()}
-        tensors |= {f"{prefix}{name}.lora_B.weight": one.detach().cpu() for name, one in ups.items()}
+        tensors = peft.get_peft_model_state_dict(network)
+        tensors = {prefix + name: one.cpu().contiguous() for name, one in tensors.items()}
         save_file(tensors, folder / f"subject_{done:09}.safetensors")
         with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(2)
-            losses[done] = float(loss(unseen.repeat(16 if device.type == "cuda" else 1, 1, 1, 1), plain=True))
+            losses.append(float(loss(unseen.repeat(HELD_OUT_DRAWS, 1, 1, 1), plain=True)))
     return losses

@@ -119,8 +119,8 @@ def trained(pipe, name, options):
     for file in own:
         shutil.copy(file, pictures)
     if not losses.exists():
-        by_step = subjects.train_lora(pipe, own, held_out, loras, options.steps, options.rate, options.device)
-        losses.write_text(json.dumps(list(by_step.values())))
+        training = options.steps, options.rate, options.batch, options.device
+        losses.write_text(json.dumps(subjects.train_lora(pipe, own, held_out, loras, *training)))
     return loras, pictures, int(np.argmin(json.loads(losses.read_text())))
 
 
@@ -178,12 +178,13 @@ def measure(pipe, base, name, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("subjects", nargs="+", choices=UNSEEN)
+    parser.add_argument("subjects", nargs="+", choices=subjects.CLASSES)
     parser.add_argument("--cifar", type=Path, required=True, help="holds train/CLASS and test/CLASS")
     parser.add_argument("--base", choices=("pixel", "text"), default="text")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--steps", type=int, default=1200, help="of each LoRA")
     parser.add_argument("--rate", type=float, default=1e-3)
+    parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--sampling-steps", type=int, default=12)
     parser.add_argument("--pictures", type=int, default=240, help="for each final figure")
     for flag, usual in (("--base-steps", 2400), ("--base-batch", 96), ("--width", 64)):
