@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from posthoc.errors import PosthocError
-from posthoc.metrics.fit import Fit, Thumbnails
+from posthoc.metrics.fit import SourceFit, Thumbnails
 from posthoc.metrics.metric import Answers, Samples
 from posthoc.metrics.mmd import BANDWIDTH, SCALE
 
@@ -18,7 +18,7 @@ def scored(sources, variety=1.0, follows=True, seed=0):
     centres = (given if follows else others).repeat_interleave(2, 0)
     ours = centres + variety * NOISE * torch.randn(2 * sources, WIDTH, generator=generator)
     real = (given + NOISE * truth).repeat_interleave(2, 0)
-    return Fit().estimate(Samples(ours, answers=(Answers(ours, real, SPREAD),)), None)
+    return SourceFit().estimate(Samples(ours, answers=(Answers(ours, real, SPREAD),)), None)
 
 
 def expected(variety):
@@ -53,12 +53,12 @@ def test_the_interval_holds_the_truth_95_times_in_100():
 def test_a_last_sample_without_its_partner_is_left_out():
     ours, real = torch.randn(7, WIDTH), torch.randn(7, WIDTH)
     odd, even = (Samples(ours[:n], answers=(Answers(ours[:n], real[:n], SPREAD),)) for n in (7, 6))
-    assert Fit().estimate(odd, None).value == Fit().estimate(even, None).value
+    assert SourceFit().estimate(odd, None).value == SourceFit().estimate(even, None).value
 
 
 def test_samples_without_sources_are_refused():
     with pytest.raises(PosthocError, match="draws from a given picture"):
-        Fit().estimate(Samples(torch.randn(8, WIDTH)), None)
+        SourceFit().estimate(Samples(torch.randn(8, WIDTH)), None)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from tiny import LEARNED
 
 import posthoc
 from posthoc import PosthocError
-from posthoc.report.record import Kind, Record
+from posthoc.report.record import Record, RoleKind
 from posthoc.search import driver
 from posthoc.search.store import RowStore
 from posthoc.storage.lock import sole_writer
@@ -201,7 +201,7 @@ def check_result(case, out, returned):
     assert record.delivered == pytest.approx(record.winner.score, rel=1e-3)
     if case.score:
         assert case.score(out / record.best) == pytest.approx(record.winner.score, rel=1e-4)
-    shipped = [row for row in record.final if any(role.kind is Kind.SHIPPED for role in row.roles)]
+    shipped = [row for row in record.final if any(role.kind is RoleKind.SHIPPED for role in row.roles)]
     assert record.gain.label in [row.label for row in shipped]
     assert record.gain.value >= 0 or all(row.failed or row.calls > record.winner.calls for row in shipped)
     page = (out / "report.html").read_text()

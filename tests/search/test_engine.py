@@ -11,7 +11,7 @@ from posthoc.ema.point import BASE, Point
 from posthoc.ema.profiles import PLAIN
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.choice import Curve
-from posthoc.report.record import CHOICE, Column, Kind, Role
+from posthoc.report.record import CHOICE, Column, Role, RoleKind
 from posthoc.scoring.outcome import Outcome
 from posthoc.search import recording
 from posthoc.search.engine import Budget, Search
@@ -23,8 +23,8 @@ from posthoc.seeding import derive_seed
 
 
 def space_of(*axes, times=(100,), defaults=(), groups=()):
-    points = {Role(Kind.SHIPPED, f"tracked {std}"): Point(std, 100) for std in (0.05, 0.1)}
-    points = {Role(Kind.CAUTIOUS, "plain"): Point(PLAIN, 100), **points}
+    points = {Role(RoleKind.SHIPPED, f"tracked {std}"): Point(std, 100) for std in (0.05, 0.1)}
+    points = {Role(RoleKind.CAUTIOUS, "plain"): Point(PLAIN, 100), **points}
     return Space(
         (Axis(LENGTH, (PLAIN, *DEFAULT_STDS)), Axis(TIME, times), *axes),
         {TIME: 100, **dict(defaults)},
@@ -155,9 +155,9 @@ def test_a_choice_that_fails_on_fresh_seeds_loses_to_a_baseline():
 def verdict_among(scores, excess=None, baselines=None):
     """Finalists that cost so many calls, by their true scores."""
     finalists = {
-        Role(Kind.FINALIST, str(calls)): Candidate(Point(0.1, calls), calls=calls) for calls in scores
+        Role(RoleKind.FINALIST, str(calls)): Candidate(Point(0.1, calls), calls=calls) for calls in scores
     }
-    finalists[CHOICE] = finalists.pop(Role(Kind.FINALIST, str(max(scores))))
+    finalists[CHOICE] = finalists.pop(Role(RoleKind.FINALIST, str(max(scores))))
     measure = noisy(lambda one: scores.get(one.calls, -9), excess=excess)
     return decide(Shortlist(finalists | (baselines or {})), lambda some: measure(some, 500))
 
@@ -188,7 +188,7 @@ def test_a_cheap_setting_that_fails_a_guard_is_offered_with_a_warning():
 
 
 def test_a_base_that_scores_best_does_not_win_but_is_named():
-    verdict = verdict_among({16: 0}, baselines={Role(Kind.BASE, "base"): Candidate(BASE, calls=3)})
+    verdict = verdict_among({16: 0}, baselines={Role(RoleKind.BASE, "base"): Candidate(BASE, calls=3)})
     assert verdict.winner.calls == 16 and "no better than the base" in verdict.notes[0]
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from posthoc.errors import PosthocWarning
 from posthoc.storage.atomic import write_text
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 from posthoc.storage.stamps import stamp
 
 
@@ -23,7 +23,7 @@ def test_a_folders_stamp_follows_the_files_inside_it(tmp_path):
 
 @pytest.mark.parametrize("inner", [".", "part/file"])
 def test_an_entry_is_made_once_and_again_after_damage(tmp_path, inner):
-    entry, made = Entry(tmp_path / "entry"), []
+    entry, made = CacheEntry(tmp_path / "entry"), []
 
     def write(path):
         made.append(path)

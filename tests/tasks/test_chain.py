@@ -11,7 +11,7 @@ import posthoc
 from posthoc.errors import PosthocError
 from posthoc.media import save_image
 from posthoc.metrics.features.table import FeatureChoice
-from posthoc.metrics.fit import Fit
+from posthoc.metrics.fit import SourceFit
 from posthoc.models.open import open_run
 from posthoc.scoring.scorer import SEARCH_SEEDS, Scorer
 from posthoc.seeding import derive_seed
@@ -138,7 +138,7 @@ def test_the_right_answers_fit_best_and_those_of_other_sources_worst(enlarger):
     judge = scorer.judge(FeatureChoice("pixels"), count=200)
     right = scorer.pairs.pictures(seeds)
     scores = [
-        Fit().estimate(scorer.samples(judge(pictures), seeds, judge), judge.reference)
+        SourceFit().estimate(scorer.samples(judge(pictures), seeds, judge), judge.reference)
         for pictures in (right, right // 4 * 3, right.roll(2, 0))
     ]
     assert scores[0].value == 0

@@ -22,7 +22,7 @@ from posthoc import progress
 from posthoc.data.parallel import chunks
 from posthoc.errors import PosthocError
 from posthoc.storage.atomic import remove, write_errors, write_json
-from posthoc.storage.cache import Entry, cache_folder
+from posthoc.storage.cache import CacheEntry, cache_folder
 from posthoc.storage.text import check_format, read_json
 
 _FORMAT, _VERSION = "posthoc-encoded", 1
@@ -144,7 +144,7 @@ class _Workshop:
             raise PosthocError("the encoder's output changes shape or type between batches.")
         index = {"format": _FORMAT, "version": _VERSION, "arrays": shapes[0], "captions": captions}
         write_json(self.draft / "index.json", index)
-        with Entry(self.folder).writing() as draft:
+        with CacheEntry(self.folder).writing() as draft:
             self.draft.rename(draft)
 
 
@@ -156,9 +156,9 @@ def open_entry(
     lock = FileLock(folder.with_suffix(".lock"))
     with write_errors(folder):
         with lock:
-            if Entry(folder).is_whole():
+            if CacheEntry(folder).is_whole():
                 return Encoded(folder)
-            Entry(folder).delete()
+            CacheEntry(folder).delete()
         workshop = _Workshop(folder, lock, count, batch)
         while not folder.exists():
             # Whether the cache was warm must not show in the run's random numbers.

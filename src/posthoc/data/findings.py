@@ -9,7 +9,7 @@ from posthoc.errors import first_few
 _NAMED = 3
 
 
-class Kind(enum.Enum):
+class Concern(enum.Enum):
     UNUSABLE = enum.auto()
     """An item that cannot be trained on."""
     FLAWED = enum.auto()
@@ -23,7 +23,7 @@ class Kind(enum.Enum):
 
 
 class Finding(NamedTuple):
-    kind: Kind
+    kind: Concern
     text: str
     """With a `path`, the reason alone. Without one, whole sentences."""
     path: str = ""
@@ -41,19 +41,19 @@ class Findings:
         """An item keeps the first reason that it is given."""
         if str(path) not in self.unusable_paths:
             self.unusable_paths.add(str(path))
-            self.all.append(Finding(Kind.UNUSABLE, reason, str(path)))
+            self.all.append(Finding(Concern.UNUSABLE, reason, str(path)))
 
     def warn(self, text: str) -> None:
-        self.all.append(Finding(Kind.WARNING, text))
+        self.all.append(Finding(Concern.WARNING, text))
 
     def note(self, text: str) -> None:
-        self.all.append(Finding(Kind.NOTE, text))
+        self.all.append(Finding(Concern.NOTE, text))
 
     def was_read(self, paths: Iterable[object]) -> None:
         for path in paths:
             self._accounted.setdefault(str(path), None)
 
-    def leave_out(self, paths: Iterable[object], reason: str, kind: Kind = Kind.LEFT_OUT) -> None:
+    def leave_out(self, paths: Iterable[object], reason: str, kind: Concern = Concern.LEFT_OUT) -> None:
         """A file keeps the first reason that it is given."""
         for path in map(str, paths):
             if self._accounted.get(path) is None:
@@ -63,23 +63,23 @@ class Findings:
     def accounts_for(self, path: str) -> bool:
         return path in self._accounted
 
-    def of(self, *kinds: Kind) -> list[Finding]:
+    def of(self, *kinds: Concern) -> list[Finding]:
         return [finding for finding in self.all if finding.kind in kinds]
 
     @property
     def unused(self) -> list[Finding]:
-        return self.of(Kind.MISSED, Kind.LEFT_OUT)
+        return self.of(Concern.MISSED, Concern.LEFT_OUT)
 
     def warnings(self, root: str) -> list[str]:
-        return self._sentences(Kind.WARNING) + self._files_by_reason(Kind.MISSED, root)
+        return self._sentences(Concern.WARNING) + self._files_by_reason(Concern.MISSED, root)
 
     def notes(self, root: str) -> list[str]:
-        return self._sentences(Kind.NOTE) + self._files_by_reason(Kind.LEFT_OUT, root)
+        return self._sentences(Concern.NOTE) + self._files_by_reason(Concern.LEFT_OUT, root)
 
-    def _sentences(self, kind: Kind) -> list[str]:
+    def _sentences(self, kind: Concern) -> list[str]:
         return list(dict.fromkeys(finding.text for finding in self.of(kind)))
 
-    def _files_by_reason(self, kind: Kind, root: str) -> list[str]:
+    def _files_by_reason(self, kind: Concern, root: str) -> list[str]:
         groups: dict[str, list[str]] = {}
         for finding in self.of(kind):
             groups.setdefault(finding.text, []).append(finding.path.removeprefix(f"{root}/"))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from posthoc.data.files.tables import CAPTION_COLUMNS, find_column, parse_table
-from posthoc.data.limits import MAX_METADATA_BYTES
 from posthoc.errors import PosthocError, first_few
+from posthoc.limits import MAX_METADATA_BYTES
 from posthoc.storage.text import parse_json, read_text
 
 __all__ = ["read_prompts"]

@@ -10,14 +10,14 @@ from PIL import ExifTags, Image
 import posthoc
 from posthoc.data.config import DataConfig
 from posthoc.data.files.decoding import Trait
-from posthoc.data.findings import Kind
+from posthoc.data.findings import Concern
 from posthoc.data.readers.leftovers import UNREAD_TABLE
 from posthoc.data.sets.inventory import Inventory, choose_shape
 from posthoc.data.sets.pairing import Pairs, take_stock
 from posthoc.data.sets.rates import clip_rates, frame_rate
 from posthoc.data.types import DataSpec
 from posthoc.storage.atomic import write_json
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 from posthoc.storage.replacing import check_output, replacing
 from posthoc.storage.text import read_json
 
@@ -60,8 +60,8 @@ def _report(inventory: Inventory) -> dict[str, Any]:
     if inventory.classes and listing.labels is not None:
         per_class.update(listing.labels[inventory.usable].tolist())
     sizes = Counter(zip(facts["height"].tolist(), facts["width"].tolist(), strict=True))
-    problems = findings.of(Kind.UNUSABLE, Kind.FLAWED)
-    problems += [finding for finding in findings.of(Kind.MISSED) if finding.text == UNREAD_TABLE]
+    problems = findings.of(Concern.UNUSABLE, Concern.FLAWED)
+    problems += [finding for finding in findings.of(Concern.MISSED) if finding.text == UNREAD_TABLE]
     return {
         "format": "posthoc-data-check",
         "version": 1,
@@ -76,7 +76,8 @@ def _report(inventory: Inventory) -> dict[str, Any]:
         "conversions": {},
         "duplicates": _duplicates(inventory),
         "problems": [
-            {"path": path, "reason": text, "usable": kind != Kind.UNUSABLE} for kind, text, path in problems
+            {"path": path, "reason": text, "usable": kind != Concern.UNUSABLE}
+            for kind, text, path in problems
         ],
         "unused": [{"path": finding.path, "reason": finding.text} for finding in findings.unused],
         "notes": [*inventory.warnings(), *inventory.notes()],
@@ -97,7 +98,7 @@ def _served(inventory: Inventory, shape: DataSpec) -> Path:
     sides = [inventory, inventory.sources] if isinstance(inventory, Pairs) else [inventory]
     contents = [side.facts["hash"] for side in sides]
     settings = inventory.listing.kind, inventory.options.model_dump(), shape.model_dump()
-    return Entry.of("sheets", posthoc.__version__, settings, *contents).made(write)
+    return CacheEntry.of("sheets", posthoc.__version__, settings, *contents).made(write)
 
 
 def _copy_sheet(drawn: Path, sheet: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from posthoc import progress
 from posthoc.data.config import DataConfig, SetConfig
-from posthoc.data.findings import Finding, Findings, Kind
+from posthoc.data.findings import Concern, Finding, Findings
 from posthoc.data.readers.listing import ordered_classes
 from posthoc.data.readers.splits import UNSEEN
 from posthoc.data.sets.custom import open_target
@@ -92,9 +92,9 @@ def open_data(
         if adjustable:
             raise
         raise PosthocError(worded(str(error))) from error
-    for finding in told.of(Kind.WARNING):
+    for finding in told.of(Concern.WARNING):
         warn(worded(finding.text))
-    for finding in told.of(Kind.NOTE):
+    for finding in told.of(Concern.NOTE):
         progress.message(f"note: {worded(finding.text)}")
     return data
 
@@ -162,7 +162,7 @@ def _list(findings: Sequence[Finding], most: int) -> str:
 def settle_problems(inventory: Inventory) -> list[str]:
     """Refuse unusable files, all in one message, unless they may be skipped. Returns the warnings."""
     origin = inventory.listing.origin
-    unusable, flawed = inventory.findings.of(Kind.UNUSABLE), inventory.findings.of(Kind.FLAWED)
+    unusable, flawed = inventory.findings.of(Concern.UNUSABLE), inventory.findings.of(Concern.FLAWED)
     if not len(inventory.usable):
         raise PosthocError(f"{origin} has nothing usable:{_list(unusable, _MOST_LISTED)}")
     count = f"{len(unusable):,} unusable file{'s' * (len(unusable) != 1)}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from posthoc.data.limits import FASTEST_FPS, SLOWEST_FPS
+from posthoc.limits import FASTEST_FPS, SLOWEST_FPS
 from posthoc.schema import Extended, Section
 
 if TYPE_CHECKING:  # A check of unchanged data is over before torch would have loaded.

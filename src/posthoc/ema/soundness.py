@@ -8,7 +8,7 @@ import numpy as np
 
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.summing import floats
-from posthoc.ema.summing.blocks import Reader
+from posthoc.ema.summing.blocks import SnapshotReader
 from posthoc.weights.layout import Files, NotFiniteTensor
 
 # The magnitudes from which float8's bits are not finite.
@@ -16,7 +16,7 @@ _FLOAT8_LIMITS = {"float8_e4m3fn": 0x7F, "float8_e5m2": 0x7C}
 _TRAINED = re.compile(r"(^|[._:])weight$")
 
 
-def _infinities(reader: Reader, name: str) -> list[tuple[int, int]]:
+def _infinities(reader: SnapshotReader, name: str) -> list[tuple[int, int]]:
     """For each part of a tensor that has values which are not finite, a hash of their places and bits."""
     dtype, found = reader.snapshots[0].entries[name].dtype, []
     for number, bits in enumerate(reader.parts(0, name)):
@@ -38,7 +38,7 @@ def check_constants(snapshot: Snapshot, names: Collection[str], run: Sequence[Sn
     """
     sizes = {name: entry.numel for name, entry in snapshot.entries.items()}
     with Files() as files:
-        reader, first = Reader([snapshot], files), Reader([run[0]], files)
+        reader, first = SnapshotReader([snapshot], files), SnapshotReader([run[0]], files)
         for name in sorted(names):
             dtype = snapshot.entries[name].dtype
             is_new = dtype == run[0].entries[name].dtype and _infinities(reader, name) != _infinities(
@@ -51,7 +51,7 @@ def check_constants(snapshot: Snapshot, names: Collection[str], run: Sequence[Sn
         raise NotFiniteTensor.named(snapshot.path, with_nan[0])
 
 
-def _has_nan(reader: Reader, name: str) -> bool:
+def _has_nan(reader: SnapshotReader, name: str) -> bool:
     dtype = reader.snapshots[0].entries[name].dtype
     return any(np.isnan(floats.decode(bits, dtype)).any() for bits in reader.parts(0, name))
 
@@ -59,7 +59,7 @@ def _has_nan(reader: Reader, name: str) -> bool:
 def check_sound(snapshot: Snapshot, run: Sequence[Snapshot]) -> None:
     """Read all of a snapshot, and refuse it if it is damaged or had diverged."""
     with Files() as files:
-        reader = Reader([snapshot], files)
+        reader = SnapshotReader([snapshot], files)
         not_finite = [name for name in snapshot.entries if _infinities(reader, name)]
         reader.tally.check([snapshot])
     check_constants(snapshot, not_finite, run)

@@ -19,7 +19,7 @@ from torch import Tensor
 from posthoc import progress
 from posthoc.data.types import Dataset
 from posthoc.metrics.precision import computing_in
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 
 MOST_ORIGINALS = 250_000
 _EDGE = 32
@@ -129,7 +129,7 @@ class CopyCheck:
 
         if count < _WORTH_CACHING:
             return cls(read(), device)
-        entry = Entry.of("thumbnails", images.fingerprint(), count, _EDGE, _FRAMES, suffix=".npy")
+        entry = CacheEntry.of("thumbnails", images.fingerprint(), count, _EDGE, _FRAMES, suffix=".npy")
         return cls(torch.from_numpy(np.load(entry.made(write))), device)
 
     def match(self, samples: Tensor) -> Matches:

@@ -39,7 +39,7 @@ class Thumbnails:
         return F.interpolate(pictures.cpu() / 255, self.size[1:], mode="area").flatten(1)
 
 
-class Fit(Metric):
+class SourceFit(Metric):
     """The kernel score (Gneiting and Raftery 2007, section 5.1), of features and of thumbnails.
 
     For two samples x, x' of a source whose real picture is y, it is 1 + k(x, x') - k(x, y) - k(x', y). That

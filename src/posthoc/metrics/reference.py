@@ -30,7 +30,7 @@ from posthoc.metrics.statistics import (
     read_statistics,
 )
 from posthoc.seeding import Noise
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 
 _CHUNK = 10_000
 _ITEMS_CHECKED = 4
@@ -61,7 +61,7 @@ def reference_of(
         identity.append(condition)
     else:
         condition = None
-    entry = Entry.of("statistics", json.dumps(identity, sort_keys=True), suffix=".npz")
+    entry = CacheEntry.of("statistics", json.dumps(identity, sort_keys=True), suffix=".npz")
     reference = _cached(entry, images, extractor, count, condition)
     if not all(distributed.gather_objects(reference is not None)) or reference is None:
         reference = _compute(images, extractor, count, condition)
@@ -76,7 +76,7 @@ def reference_of(
 
 
 def _cached(
-    entry: Entry, images: Dataset, extractor: Extractor, count: int, key: ConditionKey | None
+    entry: CacheEntry, images: Dataset, extractor: Extractor, count: int, key: ConditionKey | None
 ) -> Reference | None:
     """None unless the entry is whole and its first rows come out again: the user's code may differ."""
     if not entry.is_whole():

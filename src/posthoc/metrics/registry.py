@@ -2,14 +2,14 @@
 
 from posthoc.errors import PosthocError, suggestion
 from posthoc.metrics.agreement import Agreement
-from posthoc.metrics.fit import Fit
+from posthoc.metrics.fit import SourceFit
 from posthoc.metrics.metric import Metric
 from posthoc.metrics.mmd import Mmd
 from posthoc.metrics.standard import Copies, Detail, Frechet, Kid, Loss
 
 METRICS: dict[str, Metric] = {
     metric.name: metric
-    for metric in (Mmd(), Frechet(), Kid(), Fit(), Loss(), Agreement(), Copies(), Detail())
+    for metric in (Mmd(), Frechet(), Kid(), SourceFit(), Loss(), Agreement(), Copies(), Detail())
 }
 
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from posthoc.report.record import Record, Row
+from posthoc.report.record import Record, ScoredRow
 from posthoc.report.sections import Plot, Sections
 from posthoc.report.tables import colour_verdict, role_of
 from posthoc.units import format_count
@@ -92,13 +92,13 @@ def _colours(record: Record) -> Iterator[Plot]:
     yield finished(axes, "Colour similarity over time", caption)
 
 
-def _first_round(record: Record) -> list[Row]:
+def _first_round(record: Record) -> list[ScoredRow]:
     return record.rounds[0] if record.rounds else []
 
 
-def _curves(axes: Axes, rows: Sequence[Row], x: str, label: Callable[[Row], str]) -> bool:
+def _curves(axes: Axes, rows: Sequence[ScoredRow], x: str, label: Callable[[ScoredRow], str]) -> bool:
     """Draw the curves through the best rows, which come first. False if no curve has two points."""
-    curves: dict[str, list[Row]] = defaultdict(list)
+    curves: dict[str, list[ScoredRow]] = defaultdict(list)
     for row in rows:
         if getattr(row, x) is not None:
             settings = "".join(f", {name} {value}" for name, value in row.settings.items())

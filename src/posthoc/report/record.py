@@ -19,7 +19,7 @@ from posthoc.models.choice import SWEEP_FORMAT, SWEEP_VERSION
 from posthoc.storage.text import check_format, read_json
 
 
-class Kind(StrEnum):
+class RoleKind(StrEnum):
     """Why a candidate is among the finalists, which settles when it may win."""
 
     CHOICE = "choice"
@@ -41,11 +41,11 @@ class Kind(StrEnum):
 
 
 class Role(NamedTuple):
-    kind: Kind
+    kind: RoleKind
     title: str
 
 
-CHOICE = Role(Kind.CHOICE, "search")
+CHOICE = Role(RoleKind.CHOICE, "search")
 
 
 class _Part(BaseModel):
@@ -72,7 +72,7 @@ class Column(_Part):
     """For a guard, the worst value that a winner may have."""
 
 
-class Row(_Part):
+class ScoredRow(_Part):
     """One candidate's scores on one set of samples. A score that is not finite is None."""
 
     label: str
@@ -155,11 +155,11 @@ class Record(_Part):
     metric: Column
     figures: dict[str, Column] = {}
     """The finalists' further columns."""
-    winner: Row
+    winner: ScoredRow
     gain: Gain | None = None
     delivered: float | None = None
     """The score of the written winner, opened again."""
-    final: list[Row]
+    final: list[ScoredRow]
     """The finalists and the baselines, with the winner first."""
     fresh: bool
     """Whether they were scored on data that the search never saw."""
@@ -180,9 +180,9 @@ class Record(_Part):
     spent: int
     passes: float | None = None
     """The cost of it all, where that counts in passes over validation data."""
-    rounds: list[list[Row]]
-    screen: list[Row] = []
-    curve: list[Row] = []
+    rounds: list[list[ScoredRow]]
+    screen: list[ScoredRow] = []
+    curve: list[ScoredRow] = []
     """Each costs more calls than the one before, and scores better. The last is the winner."""
     checkpoints: list[CheckpointRow] = []
     unit: str = "samples"

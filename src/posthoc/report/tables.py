@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from posthoc.report.record import CHOICE, Column, Record, Row
+from posthoc.report.record import CHOICE, Column, Record, ScoredRow
 from posthoc.report.sections import Table
 
 
@@ -29,13 +29,13 @@ def headline(record: Record) -> str:
     return f"The winner gains {with_margin(gain.value, gain.margin, 3)} in {title} over {rival}{noise}."
 
 
-def _gap(row: Row, leader: Row) -> str:
+def _gap(row: ScoredRow, leader: ScoredRow) -> str:
     if row is leader:
         return ""
     return with_margin(row.gap, row.gap_margin, 3, "+") + ("  tie" if row.tie else "")
 
 
-def _figure(row: Row, name: str, about: Column) -> str:
+def _figure(row: ScoredRow, name: str, about: Column) -> str:
     value, margin = row.figure(name)
     if value is None:
         return ""
@@ -43,7 +43,7 @@ def _figure(row: Row, name: str, about: Column) -> str:
     return shown + ("  too poor" if {name, f"yardstick_{name}"} & {*row.failed} else "")
 
 
-def _scores(title: str, rows: Sequence[Row], first: str) -> dict[str, list[str]]:
+def _scores(title: str, rows: Sequence[ScoredRow], first: str) -> dict[str, list[str]]:
     """The columns that all tables of scores have. `first` is what the top row is called."""
     return {
         "calls": [str(row.calls or "") for row in rows],
@@ -52,7 +52,7 @@ def _scores(title: str, rows: Sequence[Row], first: str) -> dict[str, list[str]]
     }
 
 
-def round_table(record: Record, rows: Sequence[Row]) -> Table:
+def round_table(record: Record, rows: Sequence[ScoredRow]) -> Table:
     return _table({"candidate": [row.label for row in rows], **_scores(record.metric.title, rows, "leader")})
 
 
@@ -62,7 +62,7 @@ def _table(columns: Mapping[str, list[str]]) -> Table:
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
 
 
-def role_of(row: Row, winner: Row) -> str:
+def role_of(row: ScoredRow, winner: ScoredRow) -> str:
     titles = [role.title for role in row.roles if role != CHOICE]
     # A title that another one continues would only repeat it.
     titles = [title for title in titles if not any(other.startswith(f"{title} ") for other in titles)]
@@ -85,7 +85,7 @@ def final_table(record: Record, labels: bool = True) -> Table:
 
 def comparison_table(comparison: Mapping[str, Any]) -> Table:
     """Of what `posthoc.compare` returns."""
-    rows = [Row.model_validate(row | {"label": row["model"]}) for row in comparison["rows"]]
+    rows = [ScoredRow.model_validate(row | {"label": row["model"]}) for row in comparison["rows"]]
     columns = {"model": [row.label for row in rows], **_scores(comparison["metric"]["title"], rows, "best")}
     for name, described in comparison["figures"].items():
         about = Column.model_validate(described)

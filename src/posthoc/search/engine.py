@@ -9,7 +9,7 @@ from itertools import cycle, islice
 from posthoc import distributed, progress
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Z95
-from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.report.record import CHOICE, Role, RoleKind
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.proposals import Observation, Proposer
 from posthoc.search.space import CALLS, LENGTH, Candidate, Space, Values
@@ -102,9 +102,9 @@ class Search:
             for level, entrants in cheaper.items():
                 if level < (best.calls or 0):
                     leader = self.race(entrants, size, min(self.spent + share, limit))
-                    roles[Role(Kind.FINALIST, f"best at {format_calls(level)}")] = leader
+                    roles[Role(RoleKind.FINALIST, f"best at {format_calls(level)}")] = leader
             if (refined := self._with_groups(best, size)) != best:
-                roles[Role(Kind.CAUTIOUS, "per group")] = refined
+                roles[Role(RoleKind.CAUTIOUS, "per group")] = refined
         baselines = self.space.baselines
         return Shortlist(
             roles | baselines,
@@ -117,12 +117,12 @@ class Search:
 
     def _at_the_winners_cost(self, verdict: Verdict[Candidate]) -> dict[Role, Candidate]:
         """The best of the models that the user has anyway, with as many steps as the winner pays for."""
-        shipped = verdict.of_kind(Kind.SHIPPED)
+        shipped = verdict.of_kind(RoleKind.SHIPPED)
         if not shipped:
             return {}
         role = min(shipped, key=lambda role: verdict.outcomes[shipped[role]].value)
         rival = self.space.at_cost(shipped[role], verdict.winner.calls)
-        return {Role(Kind.SHIPPED, f"{role.title} at the winner's cost"): rival} if rival else {}
+        return {Role(RoleKind.SHIPPED, f"{role.title} at the winner's cost"): rival} if rival else {}
 
     def ranked(self, size: int, among: Iterable[Candidate] | None = None) -> list[Candidate]:
         outcomes = self.rounds[size]

@@ -14,7 +14,7 @@ from posthoc.config.sweep import DEFAULT_STDS, DEFAULT_TIMES, SweepConfig
 from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import DEFAULT_MEMORY, WeightCache, Weights
 from posthoc.errors import PosthocError, quietly
-from posthoc.report.record import Kind, Record, Role
+from posthoc.report.record import Record, Role, RoleKind
 from posthoc.report.tables import final_table, headline
 from posthoc.search.checkpoints.baselines import LAST
 from posthoc.search.checkpoints.notes import describe_left_out
@@ -254,7 +254,7 @@ class _AmongAverages(CheckpointSweep):
         super().describe(verdict, record)
         for row in record.final:
             # The last checkpoint has that role in a sweep among lengths.
-            row.roles += [Role(Kind.BASELINE, "plain") for role in row.roles if role.title == LAST]
+            row.roles += [Role(RoleKind.BASELINE, "plain") for role in row.roles if role.title == LAST]
         winner = verdict.winner
         weights = self.pool.weights(winner)
         self.check_sources(winner)

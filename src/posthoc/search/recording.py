@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from posthoc.models.choice import SWEEP_FORMAT, SWEEP_VERSION
-from posthoc.report.record import Gain, Record, Row
+from posthoc.report.record import Gain, Record, ScoredRow
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.sweep import C, Shortlist, Sweep, Verdict
 
@@ -15,7 +15,7 @@ def finite(value: float | None) -> float | None:
 
 def rows_of(
     sweep: Sweep[C], outcomes: Mapping[C, Outcome], samples: int | None, sign: int, leader: C | None = None
-) -> dict[C, Row]:
+) -> dict[C, ScoredRow]:
     """The `leader`, then the others from the best down. A `sign` of -1 undoes the negation of a score."""
     order = sorted(outcomes, key=lambda one: (one != leader, outcomes[one].rank))
     rows = {}
@@ -37,7 +37,7 @@ def rows_of(
         }
         for name, figure in outcome.figures.items():
             values |= {name: finite(figure.value), f"{name}_margin": finite(figure.margin)}
-        rows[candidate] = Row.model_validate(values)
+        rows[candidate] = ScoredRow.model_validate(values)
     return rows
 
 

@@ -11,7 +11,7 @@ from posthoc.ema.collection import SnapshotSet
 from posthoc.ema.point import Point, in_group
 from posthoc.ema.profiles import PLAIN
 from posthoc.errors import PosthocError, suggestion
-from posthoc.report.record import Kind, Role
+from posthoc.report.record import Role, RoleKind
 from posthoc.schema import Section
 from posthoc.tasks.settings import Range
 from posthoc.units import format_count
@@ -213,11 +213,11 @@ def length_axis(snapshots: SnapshotSet, stds: Sequence[float] | None) -> Axis:
 def baselines_of(snapshots: SnapshotSet) -> dict[Role, Point]:
     """The weights that a user would have without a search."""
     last = snapshots.times[-1]
-    tracked = {Role(Kind.SHIPPED, f"tracked {std:g}"): Point(std, last) for std in snapshots.stds}
+    tracked = {Role(RoleKind.SHIPPED, f"tracked {std:g}"): Point(std, last) for std in snapshots.stds}
     if last not in snapshots.plain_times:
         return tracked
     # Where there are averages, they are the safer choice.
-    return {Role(Kind.CAUTIOUS if tracked else Kind.SHIPPED, "plain"): Point(PLAIN, last)} | tracked
+    return {Role(RoleKind.CAUTIOUS if tracked else RoleKind.SHIPPED, "plain"): Point(PLAIN, last)} | tracked
 
 
 def snap_times(wanted: Iterable[float], available: Sequence[int]) -> tuple[int, ...]:

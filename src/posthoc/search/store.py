@@ -13,7 +13,7 @@ from torch import Tensor
 
 from posthoc import distributed
 from posthoc.errors import PosthocError
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 from posthoc.storage.hashing import digest
 from posthoc.weights.safetensors_file import open_safetensors
 from posthoc.weights.tensors import read_tensors, write_tensors
@@ -68,7 +68,7 @@ class RowStore:
             if _ENTRY.fullmatch(path.name) and path.name[:8] != keep:
                 with suppress(PosthocError, OSError):
                     if open_safetensors(path).metadata.get("format") == _FORMAT["format"]:
-                        Entry(path).delete()
+                        CacheEntry(path).delete()
 
     def _name(self, series: Any, start: int) -> str:
         return f"{self._identity[:8]}-{_digest([self._identity, series])}-{start}.safetensors"
@@ -126,14 +126,14 @@ class RowStore:
     def _read(self, name: str) -> Tensor | None:
         if self._folder is None:
             return self._memory.get(name)
-        entry = Entry(self._folder / name)
+        entry = CacheEntry(self._folder / name)
         return distributed.on_rank0(lambda: read_tensors(entry.path)["rows"] if entry.is_whole() else None)
 
     def _write(self, name: str, rows: Tensor) -> None:
         if self._folder is None:
             self._memory[name] = rows
             return
-        entry = Entry(self._folder / name)
+        entry = CacheEntry(self._folder / name)
 
         def write() -> None:
             with entry.writing() as draft:

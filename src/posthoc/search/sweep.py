@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
-from posthoc.report.record import Column, Kind, Record, Role
+from posthoc.report.record import Column, Record, Role, RoleKind
 from posthoc.report.sections import Sections
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.store import RowStore
@@ -37,7 +37,7 @@ class Verdict(Generic[C]):
     """The best of what the user would use without a sweep."""
     notes: list[str] = field(default_factory=list)
 
-    def of_kind(self, *kinds: Kind) -> dict[Role, C]:
+    def of_kind(self, *kinds: RoleKind) -> dict[Role, C]:
         return {role: one for role, one in self.roles.items() if role.kind in kinds}
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from posthoc.errors import PosthocError
 from posthoc.models.choice import GUARD_NOTES, YARDSTICK_NOTES
-from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.report.record import CHOICE, Role, RoleKind
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.sweep import C, Shortlist, Verdict
 from posthoc.units import format_calls
@@ -36,7 +36,7 @@ def _verdict(shortlist: Shortlist[C], outcomes: dict[C, Outcome]) -> Verdict[C]:
     eligible = {
         role: one
         for role, one in roles.items()
-        if role.kind not in (Kind.BASE, Kind.OTHER) and one not in shortlist.barred
+        if role.kind not in (RoleKind.BASE, RoleKind.OTHER) and one not in shortlist.barred
         if outcomes[one].value < math.inf
     }
     if not eligible:
@@ -44,7 +44,7 @@ def _verdict(shortlist: Shortlist[C], outcomes: dict[C, Outcome]) -> Verdict[C]:
             "no candidate has a finite score. The run may have diverged, or the score is at fault."
         )
     shipped = min(
-        (role for role in roles if role.kind is Kind.SHIPPED),
+        (role for role in roles if role.kind is RoleKind.SHIPPED),
         key=lambda role: (role not in eligible, outcomes[roles[role]].rank),
         default=None,
     )
@@ -57,7 +57,7 @@ def _verdict(shortlist: Shortlist[C], outcomes: dict[C, Outcome]) -> Verdict[C]:
 
 
 def _best(passing: Mapping[Role, C], outcomes: Mapping[C, Outcome], keeps_choice: bool) -> C:
-    usual = [one for role, one in passing.items() if role.kind is not Kind.CAUTIOUS]
+    usual = [one for role, one in passing.items() if role.kind is not RoleKind.CAUTIOUS]
     if keeps_choice and CHOICE in passing:
         usual = [passing[CHOICE]]
     best = min(usual or passing.values(), key=lambda one: outcomes[one].value)
@@ -73,7 +73,11 @@ def _simplest_tie(best: C, passing: Mapping[Role, C], outcomes: Mapping[C, Outco
     for role, one in passing.items():
         gain = outcomes[one].score - score
         is_certain = gain.margin is not None and gain.value > gain.margin
-        if role.kind is Kind.SINGLE and gain.value <= NEGLIGIBLE_GAIN * abs(score.value) and not is_certain:
+        if (
+            role.kind is RoleKind.SINGLE
+            and gain.value <= NEGLIGIBLE_GAIN * abs(score.value)
+            and not is_certain
+        ):
             return one
     cheaper = [one for one in passing.values() if (one.calls or 0) < (best.calls or 0)]
     ties = [one for one in cheaper if not score.beats(outcomes[one].score)]
@@ -125,10 +129,10 @@ def _on_guards(verdict: Verdict[C]) -> list[str]:
 def _on_rivals(verdict: Verdict[C]) -> list[str]:
     """The models that cannot win, but are as good."""
     winner, notes = verdict.winner, []
-    for role, one in verdict.of_kind(Kind.BASE, Kind.OTHER).items():
+    for role, one in verdict.of_kind(RoleKind.BASE, RoleKind.OTHER).items():
         if verdict.outcomes[winner].score.beats(verdict.outcomes[one].score):
             continue
-        if role.kind is Kind.BASE:
+        if role.kind is RoleKind.BASE:
             notes.append("The winner is no better than the base that the run started from.")
         elif one.calls and one.calls <= (winner.calls or 0):
             notes.append(f"The winner is no better than the {role.title}, which takes no more calls.")

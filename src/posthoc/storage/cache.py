@@ -23,7 +23,7 @@ def cache_folder(kind: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """A file or folder that can be made again. A seal beside it holds its name and checksum.
 
     What has no seal, as after a kill, or does not match it, as after a power cut, is never used.
@@ -103,7 +103,7 @@ class Entry:
 def cached_copy(source: Path, kind: str, write: Callable[[Path], object]) -> Path:
     """Another form of this very file, made by `write`. Copies of its earlier contents are deleted."""
     place = digest(str(source.resolve()))
-    entry = Entry(cache_folder(kind) / f"{place}-{digest(stamp(source))}")
+    entry = CacheEntry(cache_folder(kind) / f"{place}-{digest(stamp(source))}")
     for earlier in entry.path.parent.glob(f"{place}-*"):
         if not earlier.name.startswith(entry.path.name):
             remove(earlier)

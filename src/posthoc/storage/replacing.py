@@ -15,7 +15,7 @@ from pathlib import Path
 from posthoc import progress
 from posthoc.errors import PosthocError, first_few, warn
 from posthoc.storage.atomic import recover, set_aside, staged, write_errors
-from posthoc.storage.written import Written, note_written
+from posthoc.storage.written import OwnOutputs, note_written
 
 Recogniser = Callable[[Path], object]
 """True for what looks like an output of this kind. That spares it a refusal, and is no licence to delete it.
@@ -48,7 +48,7 @@ def _is_foreign(path: Path, ours: Recogniser | None) -> bool:
         if not any(path.iterdir()):
             return False
     with suppress(Exception):  # Readers of arbitrary bytes fail in arbitrary ways.
-        return not (ours or Written(path.parent).knows)(path)
+        return not (ours or OwnOutputs(path.parent).knows)(path)
     return True
 
 
@@ -72,7 +72,7 @@ def make_way(
 ) -> None:
     """Set aside those of one folder's `paths` that may not be replaced, by the `successors` if given."""
     folder, reasons = paths[0].parent, {}
-    written = Written(folder)
+    written = OwnOutputs(folder)
     # All are judged before any moves, since one may vouch for another.
     for index, path in enumerate(paths):
         loss = written.first_loss(path, successors[index] if successors else None)

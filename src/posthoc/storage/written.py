@@ -56,7 +56,7 @@ def note_written(output: Path) -> None:
             file.write(json.dumps([output.name, fingerprints]) + "\n")
 
 
-class Written:
+class OwnOutputs:
     """What the record says of the outputs in one folder."""
 
     def __init__(self, folder: Path) -> None:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from posthoc.data.files.decoding import IMAGE_SUFFIXES, Preparation, describe, from_channels_first
 from posthoc.data.files.stores import Unusable, check_size
-from posthoc.data.limits import MAX_IMAGE_BYTES
 from posthoc.data.readers.layouts import VIDEO_SUFFIXES
 from posthoc.data.readers.listing import natural
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, warn
+from posthoc.limits import MAX_IMAGE_BYTES
 from posthoc.methods.editing import Edit, hide
 from posthoc.tasks.base import Task
 from posthoc.tasks.capabilities import HasTeacher, ReadsSources, SizedBySettings

@@ -12,7 +12,7 @@ from posthoc.errors import PosthocWarning
 from posthoc.families.distillation.loss import clipped, log_contrast, student_sigmas
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.open import open_run
-from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.report.record import CHOICE, Role, RoleKind
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.space import Candidate
 from posthoc.search.sweep import Shortlist
@@ -139,7 +139,7 @@ def test_another_model_cannot_win_however_good():
     own, other = Candidate(Point(0.05, 8), calls=4), Candidate(BASE, calls=4, other="teacher")
     scores = {own: Outcome(Estimate(9.0)), other: Outcome(Estimate(1.0))}
     verdict = decide(
-        Shortlist({CHOICE: own, Role(Kind.OTHER, "teacher"): other}), lambda some: map(scores.get, some)
+        Shortlist({CHOICE: own, Role(RoleKind.OTHER, "teacher"): other}), lambda some: map(scores.get, some)
     )
     assert verdict.curve == [own] and "no better than the teacher" in verdict.notes[0]
 

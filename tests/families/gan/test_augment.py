@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from posthoc.families.gan.augment import AugmentConfig, augment
+from posthoc.families.gan.augment import DiffAugmentConfig, augment
 from posthoc.methods.resampling import translate
 from posthoc.seeding import Noise
 
-NONE = AugmentConfig(color=0, shift=0, cutout=0, stretch=0)
-FULL = AugmentConfig(color=1, shift=0.25, cutout=0.5, stretch=1)
+NONE = DiffAugmentConfig(color=0, shift=0, cutout=0, stretch=0)
+FULL = DiffAugmentConfig(color=1, shift=0.25, cutout=0.5, stretch=1)
 NOISE = Noise.of(range(400), "test")
 
 

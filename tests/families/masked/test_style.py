@@ -9,7 +9,7 @@ from tiny import assert_same, checkpoint, train
 from token_runs import SWEEP, digits
 
 import posthoc
-from posthoc.families.masked.uvit import Adapter, UViT, UViTConfig
+from posthoc.families.masked.uvit import Bottleneck, UViT, UViTConfig
 from posthoc.launch import Launch
 from posthoc.seeding import Noise
 
@@ -21,7 +21,7 @@ def contents(folder):
 @pytest.mark.parametrize("shared", [False, True])
 def test_an_adapter_starts_as_the_identity_and_every_block_has_its_own(shared):
     network = UViT(UViTConfig(width=8, depth=4, heads=2, dropout=0), 5, 6)
-    adapter, tokens = Adapter(8, 5, 3, shared), torch.randint(6, (2, 6))
+    adapter, tokens = Bottleneck(8, 5, 3, shared), torch.randint(6, (2, 6))
     adapted = network(tokens, None, adapter())
     assert torch.equal(adapted, network(tokens))
     adapted.square().sum().backward()

@@ -8,7 +8,7 @@ import scipy.fft
 import torch
 
 from posthoc.errors import PosthocError
-from posthoc.methods.fitting.fit import Step, fit
+from posthoc.methods.fitting.fit import PlannedStep, fit
 from posthoc.methods.fitting.levels import guidance_patterns, search_fit
 from posthoc.methods.fitting.polish import MOST_LOSS, polish
 from posthoc.methods.fitting.steps import Spectrum, sample
@@ -53,7 +53,7 @@ def test_one_call_solves_gaussian_data_exactly():
     def denoise(x, sigma):
         return 0.4 + (x - 0.4) * 0.25 / (0.25 + sigma**2)
 
-    fitted = fit(alone(denoise), taught(denoise, (3, 6, 6)), (Step(1.0),)).fitted
+    fitted = fit(alone(denoise), taught(denoise, (3, 6, 6)), (PlannedStep(1.0),)).fitted
     noise = torch.randn(8, 3, 6, 6)
     exact = 0.4 + (80 * noise - 0.4) * 0.5 / (80**2 + 0.25) ** 0.5
     torch.testing.assert_close(sample(fitted.model_dump(), alone(denoise), noise), exact, atol=0.02, rtol=0)
@@ -88,9 +88,11 @@ def test_the_guide_is_used_where_the_teacher_had_it():
 
 
 def test_sampling_repeats_the_fit_in_16_bits_at_any_size_and_as_an_exported_program():
-    denoise, plan = mixture((3, 8, 8)), (Step(5.0), Step(0.5))
+    denoise, plan = mixture((3, 8, 8)), (PlannedStep(5.0), PlannedStep(0.5))
     teacher = taught(denoise, (3, 8, 8))
-    made = fit(alone(denoise), teacher, plan, fit(alone(denoise), teacher, (Step(5.0), Step(2.0))))
+    made = fit(
+        alone(denoise), teacher, plan, fit(alone(denoise), teacher, (PlannedStep(5.0), PlannedStep(2.0)))
+    )
     values = made.fitted.model_dump()
     assert made.fitted == fit(alone(denoise), teacher, plan).fitted
     torch.testing.assert_close(sample(values, alone(denoise), teacher.noise), made.final)
@@ -113,7 +115,7 @@ def test_polishing_closes_a_judges_gap_without_a_call_and_within_its_allowance()
     shape = (3, 8, 8)
     denoise = mixture(shape)
     teacher = taught(denoise, shape)
-    made = fit(alone(denoise), teacher, (Step(3.0),))
+    made = fit(alone(denoise), teacher, (PlannedStep(3.0),))
 
     def grain(final):
         return torch.stack([final.diff(dim=axis).abs().mean((1, 2, 3)) for axis in (2, 3)], 1)

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from posthoc.data import cutouts
 from posthoc.data.config import Transform
 from posthoc.data.files.stores import Unusable
-from posthoc.data.limits import MAX_PIXELS, MAX_PROFILE_BYTES
+from posthoc.limits import MAX_PIXELS, MAX_PROFILE_BYTES
 
 IMAGE_SUFFIXES = frozenset(
     ".png .jpg .jpeg .jpe .jfif .webp .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .avif .heic .heif .jxl".split()  # noqa: SIM905

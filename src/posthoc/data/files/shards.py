@@ -16,8 +16,8 @@ from posthoc.data.files.stores import (
     inside_name,
     is_junk,
 )
-from posthoc.data.limits import MAX_IMAGE_BYTES, MAX_INFLATION
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_IMAGE_BYTES, MAX_INFLATION
 from posthoc.storage.cache import cached_copy
 from posthoc.storage.stamps import stamp
 

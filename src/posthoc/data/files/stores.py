@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from posthoc.data.findings import Finding, Kind
-from posthoc.data.limits import MAX_ARCHIVE_MEMBERS, MAX_IMAGE_BYTES
+from posthoc.data.findings import Concern, Finding
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_ARCHIVE_MEMBERS, MAX_IMAGE_BYTES
 from posthoc.storage.atomic import SET_ASIDE
 from posthoc.storage.stamps import stamp
 
@@ -93,12 +93,12 @@ class Store(ABC):
         return f"{self.path}/{name}" if name else str(self.path)
 
     def _unusable(self, path: str, reason: str) -> None:
-        self.findings.append(Finding(Kind.UNUSABLE, reason, path))
+        self.findings.append(Finding(Concern.UNUSABLE, reason, path))
 
     def _repeated(self, name: str) -> None:
         """Of an archive's members with one name, the last counts, as it would after unpacking."""
         reason = "replaced by a later member of the same name; give each sample a name of its own"
-        self.findings.append(Finding(Kind.MISSED, reason, self.where(name)))
+        self.findings.append(Finding(Concern.MISSED, reason, self.where(name)))
 
 
 class Folder(Store):

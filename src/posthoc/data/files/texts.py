@@ -4,8 +4,8 @@ from typing import Any
 
 from posthoc.data.config import SetConfig
 from posthoc.data.files.stores import Store, Unusable
-from posthoc.data.limits import MAX_METADATA_BYTES
 from posthoc.errors import PosthocError, first_few
+from posthoc.limits import MAX_METADATA_BYTES
 from posthoc.storage.text import decode_text, guess_encoding, parse_json
 
 

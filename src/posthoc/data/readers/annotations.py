@@ -13,13 +13,13 @@ from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Folder, Store, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, as_labels, find_column
 from posthoc.data.files.texts import Texts
-from posthoc.data.findings import Findings, Kind
-from posthoc.data.limits import MAX_CAPTION_BYTES
+from posthoc.data.findings import Concern, Findings
 from posthoc.data.readers.entries import Mention, table_entries
 from posthoc.data.readers.leftovers import CAPTION_SUFFIXES, UNREAD_TABLE
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.samples import is_part, key_and_part
 from posthoc.errors import PosthocError, suggestion
+from posthoc.limits import MAX_CAPTION_BYTES
 from posthoc.storage.text import parse_json
 
 _PART_SUFFIXES = (*CAPTION_SUFFIXES, ".cls", ".json")
@@ -108,7 +108,7 @@ class Annotations:
         except PosthocError as error:
             if in_set:
                 raise
-            findings.leave_out([table], str(error).rstrip("."), Kind.MISSED)
+            findings.leave_out([table], str(error).rstrip("."), Concern.MISSED)
             return
         members, folders = self._members(), folder_names(table.parent, *archives)
         matches = [
@@ -116,7 +116,7 @@ class Annotations:
         ]
         found = [(names[0], entry) for names, entry in zip(matches, entries, strict=True) if names]
         if not found:
-            findings.leave_out([table], UNREAD_TABLE, Kind.MISSED if in_set else Kind.LEFT_OUT)
+            findings.leave_out([table], UNREAD_TABLE, Concern.MISSED if in_set else Concern.LEFT_OUT)
             return
         self._take(found, str(table))
         findings.all += about_table.all

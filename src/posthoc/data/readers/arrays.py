@@ -16,11 +16,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from posthoc.data.limits import MAX_ARRAY_BYTES
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.muse import is_token_array, list_token_array
 from posthoc.data.readers.splits import OTHER_SPLIT, UNSEEN, unseen
 from posthoc.errors import PosthocError, suggestion
+from posthoc.limits import MAX_ARRAY_BYTES
 from posthoc.storage.atomic import atomic_path
 from posthoc.storage.cache import cache_folder
 

@@ -9,9 +9,9 @@ from posthoc.data.config import SetConfig
 from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Store, Unusable, check_member_count, check_size
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column
-from posthoc.data.limits import MAX_IMAGE_BYTES
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError, require
+from posthoc.limits import MAX_IMAGE_BYTES
 from posthoc.storage.cache import cached_copy
 from posthoc.storage.stamps import stamp
 from posthoc.storage.text import parse_json

@@ -11,8 +11,7 @@ from posthoc.data.files.decoding import IMAGE_SUFFIXES
 from posthoc.data.files.shards import Shards
 from posthoc.data.files.stores import Folder, Store, suffix_of
 from posthoc.data.files.texts import Texts
-from posthoc.data.findings import Kind
-from posthoc.data.limits import MAX_CAPTION_BYTES
+from posthoc.data.findings import Concern
 from posthoc.data.readers.annotations import Annotations, folder_names
 from posthoc.data.readers.entries import (
     Mention,
@@ -27,6 +26,7 @@ from posthoc.data.readers.objects import find_objects, finish_objects, holds_obj
 from posthoc.data.readers.samples import one_for_each_key
 from posthoc.data.readers.splits import OTHER_SPLIT, SPLITS, UNSEEN, choose_split, unseen
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_CAPTION_BYTES
 
 VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ogv", ".wmv"})
 MEDIA_SUFFIXES = IMAGE_SUFFIXES | VIDEO_SUFFIXES
@@ -45,7 +45,7 @@ def _without_masks(images: list[str], has_videos: bool, listing: Listing) -> lis
     if not pictures and not has_videos:
         return images
     reason = "OneTrainer's mask or condition for another picture"
-    listing.findings.leave_out(map(listing.where, filter(_MASK.search, images)), reason, Kind.MISSED)
+    listing.findings.leave_out(map(listing.where, filter(_MASK.search, images)), reason, Concern.MISSED)
     return pictures
 
 
@@ -70,13 +70,13 @@ def _find_items(store: Store, options: SetConfig, clips: bool) -> Listing:
     if images and videos:
         is_clips = listing.kind == "clips"
         reason = "images beside videos" if is_clips else "videos beside images; data.frames chooses clips"
-        listing.findings.leave_out(map(store.where, images if is_clips else videos), reason, Kind.MISSED)
+        listing.findings.leave_out(map(store.where, images if is_clips else videos), reason, Concern.MISSED)
     if isinstance(store, Shards) and listing.names and not listing.frames and options.rules.groups_parts:
         listing.names = one_for_each_key(listing.names, options.image_column, listing, store)
     if not listing.names:
         found = sorted({suffix_of(name) or name for name in store.names})
         cause = f"it has only {', '.join(found[:8])} files" if found else "it is empty"
-        if unusable := listing.findings.of(Kind.UNUSABLE):
+        if unusable := listing.findings.of(Concern.UNUSABLE):
             cause = f"{unusable[0].path} {unusable[0].text}"
         raise PosthocError(f"{store.path} has no images or clips: {cause}.")
     return listing

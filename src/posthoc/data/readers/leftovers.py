@@ -4,7 +4,7 @@ import re
 from collections.abc import Container
 
 from posthoc.data.files.stores import Store, suffix_of
-from posthoc.data.findings import Findings, Kind
+from posthoc.data.findings import Concern, Findings
 
 TABLE_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
 CAPTION_SUFFIXES = (".txt", ".caption")
@@ -16,23 +16,23 @@ _OTHER_MEDIA = frozenset(
 )
 
 
-def _usual_reason(name: str) -> tuple[str, Kind]:
+def _usual_reason(name: str) -> tuple[str, Concern]:
     base, suffix = name.rpartition("/")[2].lower(), suffix_of(name)
     if base in TABLE_NAMES:
-        return UNREAD_TABLE, Kind.MISSED
+        return UNREAD_TABLE, Concern.MISSED
     if base == "metadata.parquet":
-        return "save it as metadata.csv", Kind.MISSED
+        return "save it as metadata.csv", Concern.MISSED
     if suffix in CAPTION_SUFFIXES and not _DOCUMENT.match(base):
-        return "text without a picture of the same name", Kind.MISSED
+        return "text without a picture of the same name", Concern.MISSED
     if suffix in (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods"):
-        return "a table, which is read only as metadata.csv, .tsv or .jsonl", Kind.MISSED
+        return "a table, which is read only as metadata.csv, .tsv or .jsonl", Concern.MISSED
     if suffix in _OTHER_MEDIA:
-        return "in a format that is not read; convert to PNG, JPEG or MP4", Kind.MISSED
+        return "in a format that is not read; convert to PNG, JPEG or MP4", Concern.MISSED
     if suffix in (".zip", ".npy", ".npz"):
-        return "an archive or array beside the data; give its own path to read it", Kind.LEFT_OUT
+        return "an archive or array beside the data; give its own path to read it", Concern.LEFT_OUT
     if base.endswith((".tar", ".tar.gz", ".tgz", ".parquet")):
-        return "a shard beside the data; give a pattern such as '*.tar' to read shards", Kind.MISSED
-    return "not a kind of file that is read here", Kind.LEFT_OUT
+        return "a shard beside the data; give a pattern such as '*.tar' to read shards", Concern.MISSED
+    return "not a kind of file that is read here", Concern.LEFT_OUT
 
 
 def name_leftovers(findings: Findings, store: Store, items: Container[str] = ()) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from posthoc.data.files.stores import Store
-from posthoc.data.findings import Finding, Findings, Kind
+from posthoc.data.findings import Concern, Finding, Findings
 from posthoc.errors import PosthocError
 from posthoc.migrations import DataRules
 
@@ -89,7 +89,7 @@ class Listing:
             if len(names) > 1 and len(plain) > 1:
                 alike = " and ".join(f"'{name}'" for name in names)
                 reason = f"has the classes {alike}, which are kept apart. If they are one, spell them alike"
-                self.findings.all.append(Finding(Kind.FLAWED, reason, self.origin))
+                self.findings.all.append(Finding(Concern.FLAWED, reason, self.origin))
 
     def _set_numbers(self, numbers: list[int], classes: Sequence[str]) -> None:
         limit = len(classes) or MAX_CLASSES

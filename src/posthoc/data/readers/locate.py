@@ -13,7 +13,7 @@ from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.files.shards import TAR_ENDINGS, Shards, Tar
 from posthoc.data.files.stores import Folder, Store, Zip, suffix_of
 from posthoc.data.files.texts import Texts
-from posthoc.data.findings import Kind
+from posthoc.data.findings import Concern
 from posthoc.data.readers import arrays, layouts, muse
 from posthoc.data.readers.columnar import list_columnar
 from posthoc.data.readers.frame_zips import INDEX, list_frame_zips
@@ -29,7 +29,7 @@ _FEW = 16
 
 
 @dataclass(frozen=True)
-class Request:
+class ListingRequest:
     """What is to be listed, and with what."""
 
     options: SetConfig
@@ -47,7 +47,7 @@ class Reader:
 
     claims: Callable[[str], object]
     """By the file's own name, in lower case."""
-    read: Callable[[Path, list[Path], Request], Listing]
+    read: Callable[[Path, list[Path], ListingRequest], Listing]
     """From where the files were found, and those of the chosen split."""
     yields_to_pictures: bool = False
     """Beside loose pictures, such files were most likely made from them."""
@@ -56,7 +56,7 @@ class Reader:
 def list_path(options: SetConfig, config: DataConfig) -> Listing:
     assert options.path
     texts = Texts(options)
-    listing = _list(options.path, Request(options, config, texts))
+    listing = _list(options.path, ListingRequest(options, config, texts))
     if texts.doubtful and options.rules.shares_code_page:
         code_page = texts.shared_code_page()
         listing = list_path(options.model_copy(update={"encoding": code_page}), config)
@@ -78,7 +78,7 @@ def list_path(options: SetConfig, config: DataConfig) -> Listing:
     return listing
 
 
-def _list(written: str, request: Request) -> Listing:
+def _list(written: str, request: ListingRequest) -> Listing:
     options = request.options
     if written in BUILT_IN and Path(written).exists():
         warn(f"'{written}' is the built-in data set. For the folder of that name, write ./{written}.")
@@ -123,7 +123,7 @@ def _expand(path: Path) -> list[Path]:
     return files
 
 
-def _list_file(path: Path, request: Request) -> Listing:
+def _list_file(path: Path, request: ListingRequest) -> Listing:
     if _reader_of(path.name):
         return _list_containers(path, [path], request)
     if suffix_of(path.name) in layouts.MEDIA_SUFFIXES:
@@ -136,7 +136,7 @@ def _list_file(path: Path, request: Request) -> Listing:
     )
 
 
-def _list_folder(path: Path, request: Request) -> Listing:
+def _list_folder(path: Path, request: ListingRequest) -> Listing:
     store = Folder(path)
     if request.options.rules.reads_subsets:
         request = replace(request, options=keep_subset(store, request.options))
@@ -158,9 +158,9 @@ def _list_folder(path: Path, request: Request) -> Listing:
     files = [path / name for name, reader in containers.items() if reader is first]
     listing = _list_containers(path, files, request)
     reason = f"loose images, while the data is read from {files[0].name}"
-    listing.findings.leave_out(map(store.where, loose), reason, Kind.MISSED)
+    listing.findings.leave_out(map(store.where, loose), reason, Concern.MISSED)
     for finding in store.findings:
-        listing.findings.leave_out([finding.path], finding.text, Kind.MISSED)
+        listing.findings.leave_out([finding.path], finding.text, Concern.MISSED)
     name_leftovers(listing.findings, store)
     return listing
 
@@ -175,7 +175,7 @@ def _of_split(files: list[Path], origin: Path, asked: str | None) -> list[Path]:
     return [by_name[name] for name in choose_split(names, splits, asked, origin)]
 
 
-def _list_containers(origin: Path, files: list[Path], request: Request) -> Listing:
+def _list_containers(origin: Path, files: list[Path], request: ListingRequest) -> Listing:
     reader = _reader_of(files[0].name)
     assert reader
     if reader is READERS["idx"]:  # Its files of labels go with their images, so it tells the splits itself.
@@ -191,7 +191,7 @@ def _list_containers(origin: Path, files: list[Path], request: Request) -> Listi
     return listing
 
 
-def _read_numpy(origin: Path, files: list[Path], request: Request) -> Listing:
+def _read_numpy(origin: Path, files: list[Path], request: ListingRequest) -> Listing:
     if len(files) > 1:
         raise PosthocError(
             f"{origin} has {len(files):,} NumPy files. Give the one that holds all the images."
@@ -199,7 +199,9 @@ def _read_numpy(origin: Path, files: list[Path], request: Request) -> Listing:
     return arrays.list_numpy(files[0], request.options.split)
 
 
-def _read_archives(kind: type[Zip | Tar], origin: Path, files: list[Path], request: Request) -> Listing:
+def _read_archives(
+    kind: type[Zip | Tar], origin: Path, files: list[Path], request: ListingRequest
+) -> Listing:
     parts: list[Store] = list(progress.each(map(kind, files), "Listing archives", len(files)))
     store = parts[0] if kind is Zip and len(parts) == 1 else Shards(origin, parts)
     if muse.has_token_members(store):

@@ -9,10 +9,10 @@ from posthoc import progress
 from posthoc.data.files.stores import Store, Unusable
 from posthoc.data.files.texts import Texts
 from posthoc.data.findings import Findings
-from posthoc.data.limits import MAX_CAPTION_BYTES
 from posthoc.data.readers.leftovers import name_leftovers
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError
+from posthoc.limits import MAX_CAPTION_BYTES
 
 _TOKENS, _CAPTION = ".image.npy", ".text.npy"
 _MOST_CODES = 2**16

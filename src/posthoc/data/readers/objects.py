@@ -9,7 +9,7 @@ from posthoc.data.files.decoding import IMAGE_SUFFIXES, Trait, describe
 from posthoc.data.files.stores import Store, Unusable, suffix_of
 from posthoc.data.files.tables import CAPTION_COLUMNS, as_caption, find_column, parse_table
 from posthoc.data.files.texts import Texts
-from posthoc.data.findings import Kind
+from posthoc.data.findings import Concern
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError
 
@@ -122,4 +122,4 @@ def finish_objects(listing: Listing, store: Store, options: SetConfig, texts: Te
         listing.captions = [captions.get(_own_name(name or store.path.name)) for name in listing.names]
     used = listing.files()
     others = (name for name in store.names if suffix_of(name) in IMAGE_SUFFIXES and name not in used)
-    listing.findings.leave_out(map(store.where, others), "not one of an object's views", Kind.MISSED)
+    listing.findings.leave_out(map(store.where, others), "not one of an object's views", Concern.MISSED)

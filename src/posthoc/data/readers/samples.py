@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from posthoc.data.files.stores import Store
-from posthoc.data.findings import Kind
+from posthoc.data.findings import Concern
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError, suggestion
 
@@ -48,6 +48,6 @@ def one_for_each_key(names: Sequence[str], column: str | None, listing: Listing,
     chosen = {min(members, key=_preference) for members in samples.values()}
     reason = "a further picture of its sample; data.image_column chooses the part"
     listing.findings.leave_out(
-        (store.where(name) for name in names if name not in chosen), reason, Kind.MISSED
+        (store.where(name) for name in names if name not in chosen), reason, Concern.MISSED
     )
     return [name for name in names if name in chosen]

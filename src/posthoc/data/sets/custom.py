@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from posthoc.data.config import DataConfig, SetConfig
 from posthoc.data.files.decoding import Preparation, from_channels_first, in_eight_bits
 from posthoc.data.files.tables import CAPTION_COLUMNS, LABEL_COLUMNS, as_caption, find_column
-from posthoc.data.findings import Kind
+from posthoc.data.findings import Concern
 from posthoc.data.readers.arrays import level_range, to_levels
 from posthoc.data.readers.listing import Listing
 from posthoc.data.sets.augmented import with_transforms
@@ -177,7 +177,7 @@ def _annotations(reader: _Reader, first: _Item) -> Listing:
     )
     classes = getattr(feature, "names", None) or (() if remapped else getattr(items, "classes", ()))
     listing.set_labels(labels, list(map(str, classes)))
-    if unusable := listing.findings.of(Kind.UNUSABLE):
+    if unusable := listing.findings.of(Concern.UNUSABLE):
         raise PosthocError(f"the item {unusable[0].path} {unusable[0].text}.")
     return listing
 

@@ -108,7 +108,7 @@ class Latents(Listed):
         return {"latent": torch.from_numpy(np.stack(latents))}
 
 
-class Tokens(Listed):
+class TokenArray(Listed):
     """Ready-made tokens: the rows of an (N, 1, H, W) array."""
 
     loading: Loading = "inline"

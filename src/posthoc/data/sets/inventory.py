@@ -8,7 +8,7 @@ import numpy as np
 
 from posthoc.data.config import BUILT_IN, DataConfig, SetConfig
 from posthoc.data.files.decoding import Trait
-from posthoc.data.findings import Finding, Findings, Kind
+from posthoc.data.findings import Concern, Finding, Findings
 from posthoc.data.readers.listing import Listing
 from posthoc.data.readers.locate import list_path
 from posthoc.data.sets.survey import Scrutiny, Survey, survey
@@ -85,7 +85,7 @@ def take_inventory(options: SetConfig, config: DataConfig, *, thorough: bool = F
     places = _usable_places(listing)
     if listing.captions and (options.captions is None or "{caption}" in options.captions):
         bare = [listing.where(listing.names[place]) for place in places if listing.captions[place] is None]
-        findings.all += [Finding(Kind.FLAWED, "has no caption, while others do", path) for path in bare]
+        findings.all += [Finding(Concern.FLAWED, "has no caption, while others do", path) for path in bare]
     _warn_of_traits(listing, places, found.facts["traits"][places])
     return Inventory(options, listing, places, found.facts[places], findings, frames)
 

@@ -5,8 +5,8 @@ from statistics import median_low
 
 import numpy as np
 
-from posthoc.data.limits import FASTEST_FPS, SLOWEST_FPS
 from posthoc.data.sets.inventory import Inventory
+from posthoc.limits import FASTEST_FPS, SLOWEST_FPS
 
 _ALIKE = 1.05
 """Rates within this ratio, such as 29.97 and 30 or 24 and 25, count as one."""

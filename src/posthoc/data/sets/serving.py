@@ -5,7 +5,7 @@ import numpy as np
 from posthoc.data.files.decoding import Preparation
 from posthoc.data.sets.augmented import with_transforms
 from posthoc.data.sets.clips import Clips
-from posthoc.data.sets.images import Images, Latents, Tokens
+from posthoc.data.sets.images import Images, Latents, TokenArray
 from posthoc.data.sets.inventory import Inventory
 from posthoc.data.sets.objects import Objects
 from posthoc.data.sets.pairing import Pairs
@@ -47,7 +47,7 @@ def _items(inventory: Inventory, shape: DataSpec, memory: int) -> Dataset:
                 f"{listing.origin} holds {listing.kind}, which cannot be flipped or transformed. "
                 "Set data.flip=false and no data.transforms."
             )
-        return (Latents if listing.kind == "latents" else Tokens)(*items, shape)
+        return (Latents if listing.kind == "latents" else TokenArray)(*items, shape)
     if listing.kind == "objects":
         return Objects(*items, options, shape.height, memory)
 

@@ -18,7 +18,7 @@ from posthoc.data.readers.arrays import load_npy
 from posthoc.data.readers.listing import Listing
 from posthoc.errors import PosthocError
 from posthoc.migrations import DataRules
-from posthoc.storage.cache import Entry
+from posthoc.storage.cache import CacheEntry
 from posthoc.storage.hashing import digest
 
 _FACTS = np.dtype(
@@ -157,7 +157,7 @@ def survey(listing: Listing, how: Scrutiny, workers: int | None = None) -> Surve
     nothing = np.zeros(0, _FACTS)
     if not listing.names or (len(listing.names) < _WORTH_SAVING and listing.kind != "clips"):
         return _complete(listing, listing.store, nothing, how, workers)
-    entry = Entry.of(
+    entry = CacheEntry.of(
         "surveys",
         _VERSION,
         str(listing.store.path.resolve()),

@@ -125,7 +125,7 @@ class Tally:
                 raise DamagedFile(snapshot.path, "its weights do not match its checksum")
 
 
-class Reader:
+class SnapshotReader:
     """Reads snapshots for one thread."""
 
     def __init__(self, snapshots: Sequence[Snapshot], files: Files) -> None:

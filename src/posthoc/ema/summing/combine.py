@@ -12,7 +12,7 @@ from threadpoolctl import ThreadpoolController
 
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.summing import floats
-from posthoc.ema.summing.blocks import Block, Group, Reader, Tally, cut
+from posthoc.ema.summing.blocks import Block, Group, SnapshotReader, Tally, cut
 from posthoc.ema.summing.checksums import CHUNK
 from posthoc.ema.summing.sums import CpuSums, Sums
 from posthoc.weights.layout import Files, NotFiniteTensor
@@ -27,13 +27,13 @@ Engine = AbstractContextManager[tuple[int, Callable[[np.ndarray], Sums]]]
 
 
 class _Worker:
-    def __init__(self, reader: Reader, coefficients: np.ndarray, sums: Sums, write: Write) -> None:
+    def __init__(self, reader: SnapshotReader, coefficients: np.ndarray, sums: Sums, write: Write) -> None:
         self._reader, self._coefficients, self._sums, self._write = reader, coefficients, sums, write
         # An output that is one of the snapshots gets its very bits.
         single = np.flatnonzero(np.count_nonzero(coefficients, 1) == 1)
         self._copies = {int(output): int(coefficients[output].argmax()) for output in single}
 
-    def _read(self, block: Block, reader: Reader) -> Iterator[tuple[Group, np.ndarray]]:
+    def _read(self, block: Block, reader: SnapshotReader) -> Iterator[tuple[Group, np.ndarray]]:
         for group in block.groups:
             stored = self._sums.stored(group, block.width)
             reader.fill(stored, group.members, block.pieces)
@@ -62,7 +62,9 @@ class _Worker:
     @np.errstate(all="ignore")
     def _with_infinities(self, block: Block) -> np.ndarray:
         """Keep infinities that never change, as in a mask. Any other means a diverged or damaged snapshot."""
-        reader = Reader(self._reader.snapshots, self._reader.files)  # The checksums have seen this block.
+        reader = SnapshotReader(
+            self._reader.snapshots, self._reader.files
+        )  # The checksums have seen this block.
         totals = CpuSums(self._coefficients).totals(block, self._read(block, reader))
         sums = np.concatenate([total.copy() for _, total in totals], 1)
         columns = np.flatnonzero(~np.isfinite(sums).all(0))
@@ -123,7 +125,7 @@ def combine(
     waiting, lock, stop = enumerate(blocks), threading.Lock(), threading.Event()
 
     def work(make_sums: Callable[[np.ndarray], Sums]) -> Tally:
-        reader = Reader(snapshots, files)
+        reader = SnapshotReader(snapshots, files)
         try:
             worker = _Worker(reader, coefficients, make_sums(coefficients), write)
             while not stop.is_set():

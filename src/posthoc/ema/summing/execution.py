@@ -11,7 +11,7 @@ import numpy as np
 from posthoc.ema.plans import Plan
 from posthoc.ema.snapshots import Snapshot
 from posthoc.ema.summing import checksums, floats
-from posthoc.ema.summing.blocks import Reader, Tally
+from posthoc.ema.summing.blocks import SnapshotReader, Tally
 from posthoc.ema.summing.combine import Progress, combine
 from posthoc.ema.summing.joint import JointAverages
 from posthoc.weights.layout import ITEM_SIZES, Entry, Files
@@ -99,7 +99,7 @@ class InFiles(Destination):
         return checksums.as_text(sum(map(sum, self._hashes.get(path, {}).values())))
 
 
-def _read_tensor(reader: Reader, index: int, name: str) -> "Tensor":
+def _read_tensor(reader: SnapshotReader, index: int, name: str) -> "Tensor":
     """One snapshot's tensor, counted toward its checksum."""
     import torch
 
@@ -109,7 +109,7 @@ def _read_tensor(reader: Reader, index: int, name: str) -> "Tensor":
     return tensor
 
 
-def _copy(plan: Plan, names: Sequence[str], reader: Reader, destination: Destination) -> None:
+def _copy(plan: Plan, names: Sequence[str], reader: SnapshotReader, destination: Destination) -> None:
     for index, snapshot in enumerate(reader.snapshots):
         outputs = [output for output, target in enumerate(plan.targets) if target.latest is snapshot]
         if not outputs and not snapshot.checksum:
@@ -147,7 +147,7 @@ def execute_share(
     for target in plan.targets if plan.pairs else ():
         target.truncation = 0.0
     with Files() as files:
-        reader = Reader(sources, files)
+        reader = SnapshotReader(sources, files)
         _copy(plan, copied[share], reader, destination)
         if joint:
             JointAverages(plan, partial(_read_tensor, reader), destination.put).make(share)

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 _EXACT_SVD = 512  # Beyond this size only the leading directions are computed.
 
 
-class Factors(NamedTuple):
+class NearestFactors(NamedTuple):
     down: "Tensor"
     up: "Tensor"
     kept: float  # squared norms of the factored change, and of what its rank cut off
@@ -33,7 +33,7 @@ def leading_singular(matrix: "Tensor", rank: int) -> tuple["Tensor", "Tensor", "
 
 def average_products(
     downs: Sequence["Tensor"], ups: Sequence["Tensor"], coefficients: "Tensor", rank: int
-) -> Iterator[Factors]:
+) -> Iterator[NearestFactors]:
     """For each row of coefficients, the factors of rank `rank` nearest to the sum of c * B A."""
     import torch
     from torch.nn.functional import pad
@@ -47,7 +47,7 @@ def average_products(
         u, s, vh = leading_singular(core, rank)
         root, missing = s[:rank].sqrt(), max(0, rank - len(s))
         kept = float(s[:rank].square().sum())
-        yield Factors(
+        yield NearestFactors(
             pad(root[:, None] * vh[:rank] @ right.T, (0, 0, 0, missing)).reshape(rank, *downs[0].shape[1:]),
             pad(left @ u[:, :rank] * root, (0, missing)).reshape(-1, rank, *ups[0].shape[2:]),
             kept,
@@ -64,7 +64,7 @@ def through_middle(down: "Tensor", middle: "Tensor") -> "Tensor":
     return torch.einsum("ab...,bi->ai...", middle.double(), down.double().flatten(1))
 
 
-def split_core(factors: Factors, shape: Sequence[int]) -> tuple[Factors, "Tensor"]:
+def split_core(factors: NearestFactors, shape: Sequence[int]) -> tuple[NearestFactors, "Tensor"]:
     """The reverse of `through_middle`, for a middle of this shape. A convolution takes a second SVD."""
     import torch
     from torch.nn.functional import pad
@@ -79,4 +79,4 @@ def split_core(factors: Factors, shape: Sequence[int]) -> tuple[Factors, "Tensor
     down = pad(down, (0, 0, 0, rank - len(down)))
     kept = float((weighted @ down.T).square().sum())
     lost = factors.lost + max(0.0, factors.kept - kept)
-    return Factors(down, factors.up, kept, lost), torch.einsum("ai...,bi->ab...", factors.down, down)
+    return NearestFactors(down, factors.up, kept, lost), torch.einsum("ai...,bi->ab...", factors.down, down)

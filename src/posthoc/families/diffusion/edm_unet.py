@@ -19,7 +19,7 @@ _EMBEDDING_MULTIPLE = 4
 
 
 @dataclass(frozen=True)
-class Family:
+class Variant:
     song: bool
     """Whether it has the blocks of Song et al., not those of Dhariwal and Nichol."""
     taps: tuple[int, ...] = (1, 1)
@@ -43,9 +43,9 @@ class Family:
 
 
 FAMILIES = {
-    "ddpm++": Family(song=True),
-    "ncsn++": Family(song=True, taps=(1, 3, 3, 1), ncsn=True),
-    "adm": Family(song=False),
+    "ddpm++": Variant(song=True),
+    "ncsn++": Variant(song=True, taps=(1, 3, 3, 1), ncsn=True),
+    "adm": Variant(song=False),
 }
 
 
@@ -60,7 +60,7 @@ class _Resample(nn.Module):
 
     filter: Tensor
 
-    def __init__(self, family: Family, direction: Direction, padded: bool = True) -> None:
+    def __init__(self, family: Variant, direction: Direction, padded: bool = True) -> None:
         super().__init__()
         self.direction, self.padding = direction, len(family.taps) // 2 - 1 if padded else 0
         self.register_buffer("filter", family.filter, persistent=False)
@@ -78,7 +78,7 @@ class _SidePath(nn.Conv2d):
 
     bias: Tensor
 
-    def __init__(self, family: Family, inputs: int, outputs: int) -> None:
+    def __init__(self, family: Variant, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs, 3, padding=len(family.taps) // 2)
         self.shrink = _Resample(family, "down", padded=False)
 
@@ -90,7 +90,7 @@ class _SidePath(nn.Conv2d):
 class Block(nn.Module):
     def __init__(
         self,
-        family: Family,
+        family: Variant,
         config: UNetShape,
         inputs: int,
         outputs: int,
@@ -144,7 +144,7 @@ def _embedding_channels(config: UNetShape) -> int:
 class _NoiseFeatures(nn.Module):
     freqs: Tensor
 
-    def __init__(self, family: Family, channels: int) -> None:
+    def __init__(self, family: Variant, channels: int) -> None:
         super().__init__()
         self.family, half = family, channels // 2
         if family.ncsn:
@@ -162,7 +162,7 @@ class _NoiseFeatures(nn.Module):
 class EdmUNet(nn.Module):
     def __init__(
         self,
-        family: Family,
+        family: Variant,
         config: UNetShape,
         shape: tuple[int, int, int],
         label_dim: int,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from posthoc import distributed
 from posthoc.data.types import Batch, DataSpec
 from posthoc.families.gan.adaptive import Adaptive, augment_adaptively, first_state, next_state
-from posthoc.families.gan.augment import AugmentConfig, augment
+from posthoc.families.gan.augment import DiffAugmentConfig, augment
 from posthoc.methods.pixels import from_pixels
 from posthoc.schema import Extended
 from posthoc.seeding import Noise
@@ -35,7 +35,7 @@ class AdversarialLoss(Extended):
     r1_gamma: NonNegativeFloat = 1.0
     r1_every: PositiveInt = 16
     """In steps. The penalty is weighted by as much."""
-    augment: AugmentConfig = AugmentConfig()
+    augment: DiffAugmentConfig = DiffAugmentConfig()
     adaptive: Adaptive = None
     """Adaptive augmentation, in the place of `augment`."""
 

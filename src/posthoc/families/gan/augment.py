@@ -9,7 +9,7 @@ from posthoc.schema import Section
 from posthoc.seeding import Noise
 
 
-class AugmentConfig(Section):
+class DiffAugmentConfig(Section):
     """The most that each step may do. 0 leaves it out."""
 
     color: float = Field(1.0, ge=0, le=1)
@@ -21,7 +21,7 @@ class AugmentConfig(Section):
     """A clip's speed changes by up to this many doublings either way."""
 
 
-def augment(x: Tensor, noise: Noise, config: AugmentConfig) -> Tensor:
+def augment(x: Tensor, noise: Noise, config: DiffAugmentConfig) -> Tensor:
     """`x` is (N, C, H, W) or (N, C, T, H, W) in [-1, 1]. All frames of a clip get the same draws."""
     color, shift, cutout, stretch = (noise.uniform("augment", 9) * 2 - 1).split([3, 2, 2, 2], 1)
     if config.color:

@@ -77,7 +77,7 @@ def power(x: Tensor) -> Tensor:
     return norm.square() / x[0].numel()
 
 
-class Tracked(nn.Module):
+class Measured(nn.Module):
     """A generator that, called `with_powers`, also returns (items, magnitudes): a `power` for each of its
     `Magnitude`s, in their order as modules."""
 

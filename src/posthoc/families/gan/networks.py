@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from posthoc.data.types import DataSpec
 from posthoc.errors import PosthocError
-from posthoc.families.gan.equalised import Conv, Dense, Doubling, Magnitude, Tracked, activate, power
+from posthoc.families.gan.equalised import Conv, Dense, Doubling, Magnitude, Measured, activate, power
 from posthoc.methods.resampling import translate
 from posthoc.methods.sizes import Depth, Width
 from posthoc.schema import Section
@@ -52,7 +52,7 @@ class _Layer(Magnitude):
         return (x + y if isinstance(self.conv, Conv) else y), power(active)
 
 
-class Generator(Tracked):
+class Generator(Measured):
     """Draws each frame of a clip from the clip's latent and that frame's motion signals.
 
     The signals change the style. They also slide `sprites` pictures over a still one, all of which are

@@ -12,7 +12,7 @@ from posthoc import distributed
 from posthoc.data.types import Batch
 from posthoc.errors import PosthocError
 from posthoc.families.gan.adversary import DISCRIMINATOR, AdversarialLoss, Adversary, with_gan_defaults
-from posthoc.families.gan.equalised import Tracked
+from posthoc.families.gan.equalised import Measured
 from posthoc.families.gan.motion import filtered_noise
 from posthoc.families.gan.networks import Discriminator, Generator, PyramidConfig
 from posthoc.methods.pixels import to_pixels
@@ -88,7 +88,7 @@ class Gan(Task, DrawsFromNoise):
 
     def _fakes(self, batch: Batch, step: Step) -> Tensor:
         inputs = self._inputs(batch, step.noise)
-        if not isinstance(self.main, Tracked):
+        if not isinstance(self.main, Measured):
             return self.main(*inputs)
         fakes, powers = self.main(*inputs, with_powers=True)
         self._powers.append(powers)
@@ -97,7 +97,7 @@ class Gan(Task, DrawsFromNoise):
     def after_step(self, phase: Phase, time: int) -> None:
         """The magnitudes follow the whole batch, once a step, however it was split."""
         self.adversary.after_step()
-        if self._powers and isinstance(self.main, Tracked):
+        if self._powers and isinstance(self.main, Measured):
             self.main.track(distributed.mean(torch.cat(self._powers).mean(0)))
             self._powers.clear()
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from posthoc.data.types import DataSpec
-from posthoc.families.gan.equalised import EPSILON, Dense, Magnitude, Mapping, Tracked, clamped, lrelu, power
+from posthoc.families.gan.equalised import EPSILON, Dense, Magnitude, Mapping, Measured, clamped, lrelu, power
 from posthoc.families.long_video.generator import OUTPUT_SCALE, everywhere
 from posthoc.methods.resampling import crop, extend, fir, lowpass
 from posthoc.methods.sizes import Width
@@ -176,7 +176,7 @@ def enlarged(clips: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(clips.flatten(1, 2), size, mode="bilinear").unflatten(1, clips.shape[1:3])
 
 
-class AliasFreeGenerator(Tracked):
+class AliasFreeGenerator(Measured):
     """Draws each frame alone, from the clip's latent and the small frames within `context` of it."""
 
     def __init__(self, config: AliasFreeConfig, spec: DataSpec, latent_dim: int, context: int) -> None:

@@ -17,7 +17,7 @@ from posthoc.families.gan.equalised import (
     Dense,
     Magnitude,
     Mapping,
-    Tracked,
+    Measured,
     activate,
     clamped,
     power,
@@ -149,7 +149,7 @@ class _ToColors(Magnitude):
         return clamped(colors.float() + self.bias).unflatten(2, x.shape[2:4]) * OUTPUT_SCALE
 
 
-class LongGenerator(Tracked):
+class LongGenerator(Measured):
     filters: Tensor
     halving: Tensor
 

@@ -13,7 +13,7 @@ from posthoc.data.types import Batch
 from posthoc.errors import PosthocError, warn
 from posthoc.families.masked.decoding import MEAN_SHARE
 from posthoc.families.masked.task import Masked, MaskedSettings
-from posthoc.families.masked.uvit import Adapter
+from posthoc.families.masked.uvit import Bottleneck
 from posthoc.methods.guidance import guide
 from posthoc.methods.sizes import Width
 from posthoc.methods.solvers import Steps
@@ -104,7 +104,7 @@ class Style(Task):
         else:
             self.known = StyleFacts.parse(setup.facts, "facts")
         self.image_shape = self.known.image_shape
-        self.networks["adapter"] = Adapter(
+        self.networks["adapter"] = Bottleneck(
             self.known.width, self.known.blocks, self.model.rank, self.model.shared
         )
 

@@ -95,7 +95,7 @@ class UViT(nn.Module):
         return F.linear(x, self.tokens.weight[: self.codes].detach(), self.head_bias)
 
 
-class Adapter(nn.Module):
+class Bottleneck(nn.Module):
     """A bottleneck on each block's attention output (StyleDrop, Sohn et al. 2023). It starts as the identity.
 
     The shared form has one pair of matrices, and for each block a vector that is added to every row of each.

@@ -16,7 +16,7 @@ from posthoc.families.pipelines.drawing import Drawer, FirstStep, Stop
 from posthoc.families.pipelines.scheduler import FittedScheduler, NoiseLevels, aspect_of
 from posthoc.families.pipelines.settings import DrawSettings, Wiring
 from posthoc.families.pipelines.stock import has_decoder
-from posthoc.methods.fitting.fit import Step
+from posthoc.methods.fitting.fit import PlannedStep
 from posthoc.methods.fitting.teacher import Teacher
 from posthoc.methods.pixels import check_finite, to_pixels
 from posthoc.methods.solvers import SolverConfig, dpm_solver_2m, euler
@@ -114,7 +114,11 @@ class PipelineDenoiser:
         return seen.passes == 1
 
     def _run(
-        self, seeds: Sequence[int], prompts: Sequence[str] | None, step: Step, begin: Callable[[Tensor], Any]
+        self,
+        seeds: Sequence[int],
+        prompts: Sequence[str] | None,
+        step: PlannedStep,
+        begin: Callable[[Tensor], Any],
     ) -> Tensor:
         wiring = self.wiring.model_dump()
         scheduler = FittedScheduler(
@@ -136,7 +140,7 @@ class PipelineDenoiser:
 
         def draw(part: slice) -> None:
             with suppress(Stop):
-                self._run(seeds[part], None, Step(1.0, guided=True), keep)
+                self._run(seeds[part], None, PlannedStep(1.0, guided=True), keep)
 
         self._in_batches(len(seeds), draw)
         return torch.cat(drawn)
@@ -150,7 +154,7 @@ class PipelineDenoiser:
             path = _OneStep(x[part])
             with suppress(Stop):
                 begin = partial(self._entered, path)
-                self._run(range(len(path.x)), prompts and prompts[part], Step(level, guided), begin)
+                self._run(range(len(path.x)), prompts and prompts[part], PlannedStep(level, guided), begin)
             return path
 
         answers = self._in_batches(len(x), ask)
@@ -169,7 +173,7 @@ class PipelineDenoiser:
 
         def decoded(part: slice) -> Tensor:
             path = _OneStep(x[part], then=x[part])
-            return self._run(range(len(path.x)), prompts and prompts[part], Step(1.0), lambda _: path)
+            return self._run(range(len(path.x)), prompts and prompts[part], PlannedStep(1.0), lambda _: path)
 
         return torch.cat(self._in_batches(len(x), decoded))
 

@@ -16,7 +16,7 @@ from posthoc.families.pipelines.adapters.trained import portable_factors
 from posthoc.families.pipelines.files import INDEX, TEXT_FILES, PipelineFiles, library
 from posthoc.families.pipelines.finetune import Finetune
 from posthoc.families.pipelines.kinds.flows import StableDiffusion3
-from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion
+from posthoc.families.pipelines.kinds.unets import PixelUNet, StableDiffusion
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.storage.atomic import write_json, write_text
 from posthoc.storage.copying import copy_inside
@@ -114,7 +114,7 @@ def _write_finetune(model: Model, folder: Path, dtype: torch.dtype) -> None:
     pipeline, (_, height, width) = task.pipeline, task.shape
     network, config = task.family.network, json.loads(cast(Any, task.main).to_json_string())
     # The other pipelines take only a square here, or derive their position embeddings from it.
-    if isinstance(task.family, Pixels | StableDiffusion):
+    if isinstance(task.family, PixelUNet | StableDiffusion):
         config["sample_size"] = height if height == width else [height, width]
     write_json(folder / network / "config.json", exporting.portable(config))
     write_weights(folder / network / "diffusion_pytorch_model.safetensors", task.plain_state(), dtype)

@@ -19,7 +19,7 @@ _TINY = 1e-9
 _MOST_GAIN = 2.0
 
 
-class Step(NamedTuple):
+class PlannedStep(NamedTuple):
     level: float
     """What the network is told."""
     guided: bool = False
@@ -27,7 +27,7 @@ class Step(NamedTuple):
     """The state is fitted to the teacher's at `level * lead`."""
 
 
-Plan = tuple[Step, ...]
+Plan = tuple[PlannedStep, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from posthoc.methods.fitting.fit import Fit, Plan, Step, fit, shared_steps
+from posthoc.methods.fitting.fit import Fit, Plan, PlannedStep, fit, shared_steps
 from posthoc.methods.fitting.steps import Predict
 from posthoc.methods.fitting.stored import MOST_STEPS, Fitted
 from posthoc.methods.fitting.teacher import Teacher
@@ -21,7 +21,7 @@ _CROWDING = 1.25
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class ScoredPlan:
     plan: Plan
     fitted: Fitted
     score: float
@@ -41,7 +41,7 @@ def first_guess(teacher: Teacher, guided: Sequence[bool]) -> Plan:
     logs = np.interp(shares * most, rising, np.log(levels))
     # Fine detail counts for more than its few pixels, so the levels go halfway to even ratios.
     chosen = np.exp((logs + np.linspace(logs[0], logs[-1], len(logs))) / 2)
-    return tuple(Step(_rounded(level), guide) for level, guide in zip(chosen, guided, strict=True))
+    return tuple(PlannedStep(_rounded(level), guide) for level, guide in zip(chosen, guided, strict=True))
 
 
 def guidance_patterns(calls: int) -> list[tuple[bool, ...]]:
@@ -114,14 +114,14 @@ def search_fit(
     guided: bool | Sequence[tuple[bool, ...]] = False,
     trials: float = 30,
     judge: Callable[[Tensor], float] | None = None,
-) -> list[Trial]:
+) -> list[ScoredPlan]:
     """Fitted samplers of at most `calls` calls, the best first. A noise costs about `trials * calls`.
 
     `guided` says whether there is a guide, or lists the patterns to try. `judge` scores the results for the
     teacher's noises, lower being better; by default it is their distance from the teacher's.
     """
     judge = judge or teacher.distance
-    found: dict[Plan, Trial] = {}
+    found: dict[Plan, ScoredPlan] = {}
     best: Fit | None = None
     spent = 0
 
@@ -130,7 +130,7 @@ def search_fit(
         if plan not in found:
             spent += calls_of(plan[shared_steps(plan, best.plan) if best else 0 :])
             tried = fit(predict, teacher, plan, best)
-            found[plan] = Trial(plan, tried.fitted, judge(tried.final))
+            found[plan] = ScoredPlan(plan, tried.fitted, judge(tried.final))
             if best is None or found[plan].score < found[best.plan].score:
                 best = tried
         return found[plan].score

@@ -1,7 +1,7 @@
 """The models that a trainer's user has without a sweep, and whether our ranking agrees with the trainer's."""
 
 from posthoc.ema.finding.baselines import Baseline
-from posthoc.report.record import Column, Kind, Role
+from posthoc.report.record import Column, Role, RoleKind
 from posthoc.report.tables import with_margin
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.checkpoints.timeline import Timeline, timelines_of
@@ -23,8 +23,8 @@ def shipped_anyway(pool: Pool, soup: bool = False) -> dict[Role, Average]:
         if line.times[-1] in line.snapshots.plain_times and not (soup and own):
             last[LAST + of_run] = line.single(line.last)
     # A tracked average or an EMA may or may not be what the user takes. The trainer's best is.
-    kind = Kind.BASELINE if _TITLES["best"] in preferred else Kind.SHIPPED
-    roles = {Role(Kind.SHIPPED, title): one for title, one in preferred.items()}
+    kind = RoleKind.BASELINE if _TITLES["best"] in preferred else RoleKind.SHIPPED
+    roles = {Role(RoleKind.SHIPPED, title): one for title, one in preferred.items()}
     return roles | {Role(kind, title): one for title, one in last.items()}
 
 

@@ -14,14 +14,14 @@ import numpy as np
 from posthoc import progress
 from posthoc.ema.profiles import PLAIN
 from posthoc.metrics.estimate import Z95, Estimate
-from posthoc.report.record import CHOICE, Kind, Role
+from posthoc.report.record import CHOICE, Role, RoleKind
 from posthoc.search.checkpoints.pool import SOUP, Average, Pool
 from posthoc.search.checkpoints.timeline import Timeline, timelines_of
 from posthoc.search.engine import Budget, Measure, Search
 from posthoc.search.space import Candidate, Space
 from posthoc.search.sweep import Shortlist
 
-BEST, BASE = Role(Kind.SINGLE, "best checkpoint"), Role(Kind.BASE, "base")
+BEST, BASE = Role(RoleKind.SINGLE, "best checkpoint"), Role(RoleKind.BASE, "base")
 _LAST_FEW = 5
 _MOST_TRIALS = 48
 """For each run, however large the budget."""
@@ -122,7 +122,7 @@ class CheckpointSearch(Search):
         for line in self.timelines[:1] if self._soup else self.timelines:
             if line.mixes and not line.is_tracked:
                 title = f"mean of the last {min(_LAST_FEW, line.last + 1)}"
-                roles[Role(Kind.BASELINE, title)] = self._as_scored(self._last_few(line))
+                roles[Role(RoleKind.BASELINE, title)] = self._as_scored(self._last_few(line))
         if self._pool.reaches_base and self._size > 1:
             roles[BASE] = replace(self.timelines[0].single(0), strength=0.0)
         for one in self._ranked():

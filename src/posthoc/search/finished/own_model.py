@@ -15,12 +15,12 @@ from posthoc.families.diffusion.fitting import SamplerFitting, can_be_fitted
 from posthoc.methods.fitting.stored import MOST_STEPS
 from posthoc.methods.pixels import NotFinite
 from posthoc.models.open import load
-from posthoc.report.record import CHOICE, Kind, Record, Role
+from posthoc.report.record import CHOICE, Record, Role, RoleKind
 from posthoc.report.sections import Gallery, Sections
 from posthoc.scoring.outcome import Outcome
 from posthoc.scoring.scorer import SEARCH_SEEDS
 from posthoc.search.finished.budget import USUAL_MINUTES, Costs, affordable, seconds_of
-from posthoc.search.finished.request import Request, likeness_for
+from posthoc.search.finished.request import PipelineRequest, likeness_for
 from posthoc.search.finished.studio import Sampler
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.storage.hashing import digest
@@ -60,7 +60,7 @@ class ModelSweep(Sweep[Sampler]):
     rounding = 1e-2
     """In 16 bits a picture depends slightly on its batch."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PipelineRequest) -> None:
         self.request, self.name = request, Path(request.pipeline).name
         named = (request.pipeline, request.ref, request.settings.get("guide"))
         self.inputs = [Path(name) for name in named if name and Path(name).exists()]
@@ -210,9 +210,9 @@ class ModelSweep(Sweep[Sampler]):
         self._screened: dict[Sampler, Outcome] = {}
         roles = {
             CHOICE: self._best_of(self._fitted()),
-            Role(Kind.BASELINE, "best solver"): self._best_solver(self.calls),
-            Role(Kind.SHIPPED, "own sampler"): self._solver_within(self.calls),
-            Role(Kind.OTHER, "best solver, twice the calls"): self._best_solver(2 * self.calls),
+            Role(RoleKind.BASELINE, "best solver"): self._best_solver(self.calls),
+            Role(RoleKind.SHIPPED, "own sampler"): self._solver_within(self.calls),
+            Role(RoleKind.OTHER, "best solver, twice the calls"): self._best_solver(2 * self.calls),
         }
         return Shortlist(
             {role: sampler for role, sampler in roles.items() if sampler},

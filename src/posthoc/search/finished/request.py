@@ -21,7 +21,7 @@ _REAL_IMAGES = 2000
 
 
 @dataclass(frozen=True)
-class Request:
+class PipelineRequest:
     """The arguments of `sweep_pipeline`."""
 
     pipeline: str
@@ -36,7 +36,7 @@ class Request:
     settings: dict[str, Any]
 
 
-def likeness_for(request: Request, model: Model, picture: Any) -> Likeness:
+def likeness_for(request: PipelineRequest, model: Model, picture: Any) -> Likeness:
     """The judge that was asked for, for pictures like this one."""
     spec = spec_of(picture.shape[1:])
     features = find_features(request.features, Importer([Path.cwd()]))

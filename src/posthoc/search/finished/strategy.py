@@ -10,7 +10,7 @@ from torch import Tensor
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.settings import DrawSettings
 from posthoc.families.pipelines.stock import WITH_LEVELS, stock_schedulers
-from posthoc.methods.fitting.fit import Plan, Step, fit
+from posthoc.methods.fitting.fit import Plan, PlannedStep, fit
 from posthoc.methods.fitting.levels import descend, first_guess, search_fit
 from posthoc.methods.fitting.polish import polish
 from posthoc.methods.fitting.stored import MOST_STEPS, Fitted
@@ -71,7 +71,7 @@ class Strategy:
             return torch.tensor([best.plan], dtype=torch.float64)
 
         (steps,) = studio.store.rows(["plan", self.calls, vars(sizes)], 1, search).tolist()
-        return tuple(Step(level, bool(is_guided), lead) for level, is_guided, lead in steps)
+        return tuple(PlannedStep(level, bool(is_guided), lead) for level, is_guided, lead in steps)
 
     def _fit(self) -> Fitted:
         studio, likeness = self.studio, self.studio.likeness
@@ -143,6 +143,6 @@ class Strategy:
         guess = first_guess(studio.teacher(self.sizes.fitted), [False] * steps)
         highest = studio.teacher_levels[0]
         with suppress(PosthocError):
-            start = min(guess, (Step(highest), *guess[1:]), key=score)
+            start = min(guess, (PlannedStep(highest), *guess[1:]), key=score)
             return sampler_of(descend(score, start, highest, lambda: len(tried) < self.sizes.stock_trials))
         return None

@@ -21,14 +21,14 @@ from posthoc.families.pipelines.task import PipelineTask
 from posthoc.methods.pixels import NotFinite
 from posthoc.metrics.features.table import names_code
 from posthoc.models.open import load
-from posthoc.report.record import CHOICE, Kind, Record, Role
+from posthoc.report.record import CHOICE, Record, Role, RoleKind
 from posthoc.report.sections import Gallery, Sections
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.driver import drive
 from posthoc.search.finished.budget import USUAL_MINUTES, Costs, affordable, seconds_of
 from posthoc.search.finished.own_model import ModelSweep, is_own_model
 from posthoc.search.finished.prompts import BUILT_IN, Prompts
-from posthoc.search.finished.request import Name, Request, likeness_for
+from posthoc.search.finished.request import Name, PipelineRequest, likeness_for
 from posthoc.search.finished.stock_recipe import in_words, recipe_of
 from posthoc.search.finished.strategy import Strategy, stock_names
 from posthoc.search.finished.studio import Sampler, Studio
@@ -39,7 +39,7 @@ from posthoc.units import format_calls, format_seconds, parse_count
 USUAL_STEPS = 8
 _SHOWN, _TIMED = 8, 16
 _NO_SAMPLER = {"fitted": None, "wiring": None, "levels": None, "scheduler": None, "steps": None}
-_LEVELS = Role(Kind.BASELINE, "stock scheduler, searched levels")
+_LEVELS = Role(RoleKind.BASELINE, "stock scheduler, searched levels")
 _TERMS = {
     "teacher": "The pipeline itself at many calls. Its pictures are what a cheaper sampler should give.",
     "fitted": "A sampler whose weights were fitted to this model. The numbers are its steps' noise levels.",
@@ -51,7 +51,7 @@ class PipelineSweep(Sweep[Sampler]):
     rounding = 1e-2
     """In 16 bits a picture depends slightly on its batch, which a resumed sweep may change."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: PipelineRequest) -> None:
         self.request, self.name = request, Path(request.pipeline).name
         named = [request.pipeline, request.ref, request.prompts]
         self.inputs = [
@@ -153,10 +153,10 @@ class PipelineSweep(Sweep[Sampler]):
             roles = {
                 CHOICE: strategy.fitted(),
                 _LEVELS: strategy.with_levels(),
-                Role(Kind.BASELINE, "best stock scheduler"): strategy.best_stock(calls),
-                Role(Kind.SHIPPED, "own scheduler"): strategy.stock("own", calls),
-                Role(Kind.OTHER, "best stock scheduler, twice the calls"): strategy.best_stock(2 * calls),
-                Role(Kind.OTHER, "own scheduler, twice the calls"): strategy.stock("own", 2 * calls),
+                Role(RoleKind.BASELINE, "best stock scheduler"): strategy.best_stock(calls),
+                Role(RoleKind.SHIPPED, "own scheduler"): strategy.stock("own", calls),
+                Role(RoleKind.OTHER, "best stock scheduler, twice the calls"): strategy.best_stock(2 * calls),
+                Role(RoleKind.OTHER, "own scheduler, twice the calls"): strategy.stock("own", 2 * calls),
             }
         return Shortlist(
             {role: sampler for role, sampler in roles.items() if sampler},
@@ -198,7 +198,7 @@ class PipelineSweep(Sweep[Sampler]):
 
     def _without_our_code(self, verdict: Verdict[Sampler]) -> dict[str, Any] | None:
         """The best finalist that diffusers and ComfyUI run as they are."""
-        stock = verdict.of_kind(Kind.BASELINE, Kind.SHIPPED).values()
+        stock = verdict.of_kind(RoleKind.BASELINE, RoleKind.SHIPPED).values()
         best = min(stock, key=lambda one: verdict.outcomes[one].value, default=None)
         return recipe_of(self.studio.drawer, best) if best else None
 
@@ -224,7 +224,7 @@ class PipelineSweep(Sweep[Sampler]):
             record.notes.append(weakness)
 
     def _on_twice_the_calls(self, verdict: Verdict[Sampler]) -> list[str]:
-        dearer = verdict.of_kind(Kind.OTHER).values()
+        dearer = verdict.of_kind(RoleKind.OTHER).values()
         rival = min(dearer, key=lambda one: verdict.outcomes[one].value, default=None)
         if rival is None:
             return []
@@ -286,7 +286,7 @@ def sweep_pipeline(
         if value is not None and not 0 < value < math.inf:
             raise PosthocError(f"--{flag} is {value}, but it should be a number above 0.")
     real = None if ref is None else os.fspath(ref)
-    request = Request(
+    request = PipelineRequest(
         os.fspath(pipeline), calls, prompts, real, minutes, pictures, features, feature_size, device, settings
     )
     with progress.shown(show):

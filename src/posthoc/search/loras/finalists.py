@@ -14,7 +14,7 @@ from torch import Tensor
 
 from posthoc.errors import PosthocError, printable
 from posthoc.media.images import to_pil
-from posthoc.report.record import Record, Row
+from posthoc.report.record import Record, ScoredRow
 from posthoc.report.sections import Sections
 from posthoc.report.tables import role_of
 from posthoc.search.loras.subject import stills
@@ -78,7 +78,7 @@ def save_picture(sample: Tensor, path: Path) -> None:
     to_pil(stills(sample[None])[0]).save(path, compress_level=1)
 
 
-def read_finalists(record: Record, source: Path) -> tuple[Drawn, list[tuple[Row, Finalist]]]:
+def read_finalists(record: Record, source: Path) -> tuple[Drawn, list[tuple[ScoredRow, Finalist]]]:
     if "pictures" not in record.details:
         raise PosthocError(
             f"{source} is not from a sweep by pictures, so it has no finalists to look at. "

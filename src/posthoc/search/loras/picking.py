@@ -8,7 +8,7 @@ import numpy as np
 
 from posthoc.errors import PosthocError
 from posthoc.metrics.estimate import Estimate
-from posthoc.report.record import Kind, Record, Row
+from posthoc.report.record import Record, RoleKind, ScoredRow
 from posthoc.search.driver import publish
 from posthoc.search.loras.finalists import Finalist, Finalists, grid_of, read_finalists
 from posthoc.search.recording import finite
@@ -44,7 +44,7 @@ class Result:
         sound = [
             number
             for number, row in rows.items()
-            if row.score is not None and all(role.kind is not Kind.BASE for role in row.roles)
+            if row.score is not None and all(role.kind is not RoleKind.BASE for role in row.roles)
         ]
         original = [number for number in sound if "copies" not in rows[number].failed]
         return original if original[1:] else sound
@@ -92,7 +92,7 @@ class Result:
         return record
 
 
-def _likeness(row: Row, finalist: Finalist) -> Estimate:
+def _likeness(row: ScoredRow, finalist: Finalist) -> Estimate:
     if row.score is None:
         return Estimate(-math.inf)
     return Estimate(row.score, np.array(finalist.likeness) if finalist.likeness else None)

@@ -16,7 +16,7 @@ from posthoc import distributed, progress
 from posthoc.errors import PosthocError, warn
 from posthoc.metrics.features.table import FeatureChoice
 from posthoc.metrics.reference import shuffled
-from posthoc.report.record import CHOICE, Kind, Record, Role
+from posthoc.report.record import CHOICE, Record, Role, RoleKind
 from posthoc.report.sections import Sections
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.checkpoints.baselines import shipped_anyway
@@ -136,10 +136,10 @@ class LoraSweep(Sweep[Average]):
         source, by_loss = self.source, self._by_held_out_loss()
         baselines = shipped_anyway(source.pool)
         if source.held_out_identity() is not None:
-            baselines[Role(Kind.BASELINE, _BEST_LOSS)] = source.line.single(by_loss[0])
+            baselines[Role(RoleKind.BASELINE, _BEST_LOSS)] = source.line.single(by_loss[0])
         if source.base is not None:
-            baselines[Role(Kind.BASE, "base")] = source.base
-        roles = [CHOICE, *(Role(Kind.FINALIST, title) for title in _RUNNERS_UP)]
+            baselines[Role(RoleKind.BASE, "base")] = source.base
+        roles = [CHOICE, *(Role(RoleKind.FINALIST, title) for title in _RUNNERS_UP)]
         for_the_final = (len(roles) + len(baselines)) * self._evaluator.judged + BLOCK
 
         places = promising(source.line.last + 1, by_loss)

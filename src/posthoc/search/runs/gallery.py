@@ -10,7 +10,7 @@ from posthoc.config.sweep import SweepConfig
 from posthoc.data.sources import Data
 from posthoc.media.images import shown_like
 from posthoc.models.run import StoredRun
-from posthoc.report.record import Kind
+from posthoc.report.record import RoleKind
 from posthoc.report.sections import Gallery
 from posthoc.scoring.real_pictures import asked_of, real_images
 from posthoc.scoring.realism import closest_pictures
@@ -55,7 +55,7 @@ def gallery_of(
     if not config.pictures:
         return Gallery()
     sound = {role: one for role, one in verdict.roles.items() if verdict.outcomes[one].value < math.inf}
-    shipped = [role for role in sound if role.kind is Kind.SHIPPED]
+    shipped = [role for role in sound if role.kind is RoleKind.SHIPPED]
     others = [role for role in sound if role in space.baselines and role not in shipped]
     rivals = {role.title: sound[role] for role in (*others, *shipped[-1:])}
     shown = {

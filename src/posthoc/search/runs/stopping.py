@@ -7,7 +7,7 @@ from typing import TypeVar
 from posthoc.config.sweep import SweepConfig
 from posthoc.ema.point import BASE, Point
 from posthoc.models.run import StoredRun
-from posthoc.report.record import Kind, Role
+from posthoc.report.record import Role, RoleKind
 from posthoc.scoring.outcome import Outcome
 from posthoc.search.space import (
     LENGTH,
@@ -35,7 +35,7 @@ def weights_space(run: StoredRun, config: SweepConfig) -> Space:
     lengths = length_axis(snapshots, config.stds)
     if config.stds and len(set(config.stds)) == 1:
         lengths = Axis(LENGTH, config.stds[:1])
-    points = baselines_of(snapshots) | ({Role(Kind.BASE, "base"): BASE} if run.is_fine_tune else {})
+    points = baselines_of(snapshots) | ({Role(RoleKind.BASE, "base"): BASE} if run.is_fine_tune else {})
     usual = {TIME: snapshots.times[-1], LENGTH: max(snapshots.stds, default=None)}
     # The best point that scoring during training found.
     found = [row["score/best_at"] for row in run.folder.read_metrics() if row.get("score/best_at")]

@@ -23,7 +23,7 @@ from posthoc.metrics.metric import Metric
 from posthoc.metrics.reference import is_statistics
 from posthoc.models.open import load, open_base
 from posthoc.models.run import StoredRun, placed
-from posthoc.report.record import CHOICE, Column, Kind, Record, Role
+from posthoc.report.record import CHOICE, Column, Record, Role, RoleKind
 from posthoc.report.sections import Plot, Sections
 from posthoc.report.tables import with_margin
 from posthoc.scoring.colours import colours_of_model
@@ -128,7 +128,7 @@ class RunSweep(Sweep[Candidate]):
         offered = model.task.other_models()
         others = {role: placed(other, run.device) for role, other in offered.items()}
         compared = {
-            Role(Kind.OTHER, role): Candidate(BASE, calls=other.calls, other=role)
+            Role(RoleKind.OTHER, role): Candidate(BASE, calls=other.calls, other=role)
             for role, other in others.items()
         }
         self.run, self.config, self.data, self.panel, self.budget = run, config, data, panel, budget
@@ -227,10 +227,12 @@ class RunSweep(Sweep[Candidate]):
         roles = dict(found.roles)
         if (choice.calls or 0) > limit:
             roles[CHOICE] = chosen.pop(limit, best)
-            roles[Role(Kind.OTHER, f"best at {format_calls(best.calls)}")] = best
-        roles |= {Role(Kind.FINALIST, f"best at {format_calls(calls)}"): one for calls, one in chosen.items()}
+            roles[Role(RoleKind.OTHER, f"best at {format_calls(best.calls)}")] = best
+        roles |= {
+            Role(RoleKind.FINALIST, f"best at {format_calls(calls)}"): one for calls, one in chosen.items()
+        }
         if self._yardstick:
-            roles[Role(Kind.BASELINE, next(iter(within.known_good)))] = self._yardstick
+            roles[Role(RoleKind.BASELINE, next(iter(within.known_good)))] = self._yardstick
         rounds = {**found.rounds, size: {**found.rounds.get(size, {}), **cheaper.scored}}
         return replace(
             found,

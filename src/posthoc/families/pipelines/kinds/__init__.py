@@ -2,11 +2,11 @@
 
 from posthoc.families.pipelines.kinds.base import Family
 from posthoc.families.pipelines.kinds.flows import Flux, StableDiffusion3
-from posthoc.families.pipelines.kinds.unets import Pixels, StableDiffusion, StableDiffusionXL
+from posthoc.families.pipelines.kinds.unets import PixelUNet, StableDiffusion, StableDiffusionXL
 
 FAMILIES: dict[str, type[Family]] = {
-    "DDPMPipeline": Pixels,
-    "DDIMPipeline": Pixels,
+    "DDPMPipeline": PixelUNet,
+    "DDIMPipeline": PixelUNet,
     "StableDiffusionPipeline": StableDiffusion,
     "StableDiffusionXLPipeline": StableDiffusionXL,
     "StableDiffusion3Pipeline": StableDiffusion3,

@@ -51,7 +51,7 @@ class UNetFamily(Family):
         return Example(noisy, steps, target, weight)
 
 
-class Pixels(UNetFamily):
+class PixelUNet(UNetFamily):
     parts: ClassVar = {"unet": "UNet2DModel"}
 
     def predict(self, network: Any, x: Tensor, time: Tensor, text: Text, guidance: float) -> Tensor:
