@@ -1,4 +1,4 @@
-"""Counts and sizes far above real use, past which a request or a file is refused before it can exhaust the machine."""
+"""Counts and sizes far above real use. Past them, input is refused before it can exhaust the machine."""
 
 from posthoc.errors import PosthocError
 

@@ -8,6 +8,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _EXACT_SVD = 512  # Beyond this size only the leading directions are computed.
+_JITTER, _TINY = 1e-12, 1e-100
+
+Columns = tuple["Tensor", float]
+"""What spans the leading left singular vectors of a sum of products, and that sum's squared norm."""
 
 
 class NearestFactors(NamedTuple):
@@ -40,19 +44,47 @@ def average_products(
 
     down = torch.cat([tensor.flatten(1) for tensor in downs]).double()
     up = torch.cat([tensor.flatten(1) for tensor in ups], 1).double()
-    # In orthonormal bases of the stacked factors, the product is no larger than they are.
-    (left, up), (right, down) = torch.linalg.qr(up), torch.linalg.qr(down.T)
-    for row in coefficients:
-        core = (up * row.repeat_interleave(len(downs[0]))) @ down.T
-        u, s, vh = leading_singular(core, rank)
-        root, missing = s[:rank].sqrt(), max(0, rank - len(s))
-        kept = float(s[:rank].square().sum())
+    weights = coefficients.repeat_interleave(len(downs[0]), 1)
+    is_thin = len(down) <= min(len(up), down.shape[1])
+    find_columns = _columns_by_grams if is_thin else _columns_by_products
+    for row, (columns, whole) in zip(weights, find_columns(down, up, weights, rank), strict=True):
+        # The sum itself is projected, so an error in the columns costs only its square.
+        basis = torch.linalg.qr(columns).Q
+        projected = (basis.T @ up * row) @ down
+        norms = projected.norm(dim=1)
+        root, missing = norms.sqrt(), rank - len(norms)
+        kept = float(norms.square().sum())
+        new_down = projected / root.clamp(min=_TINY)[:, None]
         yield NearestFactors(
-            pad(root[:, None] * vh[:rank] @ right.T, (0, 0, 0, missing)).reshape(rank, *downs[0].shape[1:]),
-            pad(left @ u[:, :rank] * root, (0, missing)).reshape(-1, rank, *ups[0].shape[2:]),
+            pad(new_down, (0, 0, 0, missing)).reshape(rank, *downs[0].shape[1:]),
+            pad(basis * root, (0, missing)).reshape(-1, rank, *ups[0].shape[2:]),
             kept,
-            max(0.0, float(core.square().sum()) - kept),
+            max(0.0, whole - kept),
         )
+
+
+def _columns_by_products(down: "Tensor", up: "Tensor", weights: "Tensor", rank: int) -> Iterator[Columns]:
+    for row in weights:
+        change = (up * row) @ down
+        yield leading_singular(change, rank)[0][:, :rank], float(change.square().sum())
+
+
+def _columns_by_grams(down: "Tensor", up: "Tensor", weights: "Tensor", rank: int) -> Iterator[Columns]:
+    """With L L' = A A', the thin B L has the left singular vectors of B A. No large matrix is factored."""
+    import torch
+
+    of_up, of_down = up.T @ up, down @ down.T
+    # Checkpoints may share rows of A, which would leave no Cholesky factor.
+    of_down.diagonal().mul_(1 + _JITTER).add_(_TINY)
+    lower = torch.linalg.cholesky_ex(of_down).L
+    for row in weights:
+        mixed = row[:, None] * lower
+        gram = mixed.T @ of_up @ mixed
+        if len(gram) <= _EXACT_SVD:
+            vectors = torch.linalg.eigh(gram).eigenvectors.flip(1)
+        else:
+            vectors = leading_singular(gram, rank)[0]
+        yield up @ (mixed @ vectors[:, :rank]), float(gram.trace())
 
 
 def through_middle(down: "Tensor", middle: "Tensor") -> "Tensor":
