@@ -42,6 +42,18 @@ def test_a_trainers_file_of_sample_prompts_is_read(tmp_path):
         given_prompts(file, None)
 
 
+def test_every_trainers_options_are_skipped_and_kohyas_toml_is_read(tmp_path):
+    assert given_prompts(["rex --i a.png --w 8", "a dog --seed 3"], None) == ["rex", "a dog"]
+    file = tmp_path / "prompts.toml"
+    file.write_text(
+        '[prompt]\nwidth = 8\n[[prompt.subset]]\nprompt = "rex"\n[[prompt.subset]]\nprompt = "a dog"'
+    )
+    assert given_prompts(file, None) == ["rex", "a dog"]
+    file.write_text("[general]\nresolution = 512")
+    with pytest.raises(PosthocError, match=r"under each \[\[prompt.subset"):
+        given_prompts(file, None)
+
+
 def test_without_captions_kohyas_folder_or_the_trainers_note_gives_the_trigger(tmp_path):
     pictures(tmp_path / "10_ohwx man", count=2)
     assert Subject.open(tmp_path).trigger(None) == "ohwx man"

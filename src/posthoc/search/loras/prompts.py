@@ -3,12 +3,15 @@
 import itertools
 import os
 import re
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from posthoc.data.prompts import read_prompts
 from posthoc.errors import PosthocError, warn
+from posthoc.limits import MAX_METADATA_BYTES
+from posthoc.storage.text import read_text
 
 BLOCK = 4
 """Pictures come in blocks of two prompts by two seeds, which show both variety and prompt following."""
@@ -35,8 +38,8 @@ _FILLERS = frozenset(
     | {"photo", "photograph", "picture", "image", "video", "close-up", "closeup"}
 )
 _SHARE_OF_CAPTIONS = 0.8
-_KOHYA_OPTIONS = re.compile(r"\s--(?:[whdlsngf]|ss|fs)\s.*")
-"""In kohya's and musubi's files of sample prompts, the size, seed and so on follow the prompt."""
+_KOHYA_OPTIONS = re.compile(r"\s--[a-z]\w*\s.*")
+"""In kohya's, musubi's and ai-toolkit's sample prompts, the size, seed and so on follow the prompt."""
 
 
 class Shot(NamedTuple):
@@ -101,9 +104,21 @@ def new_settings(trigger: str | None, captions: Sequence[str]) -> list[str]:
     return [f"{next(subjects)} {_SETTINGS[word]}" for word in words[:_USUAL_PROMPTS]]
 
 
+def _in_file(path: str | os.PathLike[str]) -> list[str]:
+    if not os.fspath(path).lower().endswith(".toml"):
+        return read_prompts(path)
+    try:
+        shared = tomllib.loads(read_text(path, MAX_METADATA_BYTES))["prompt"]
+        return [(shared | subset)["prompt"].strip() for subset in shared["subset"]]
+    except (tomllib.TOMLDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise PosthocError(
+            f"{path} should be TOML as kohya reads it, with a prompt under each [[prompt.subset]]: {error}"
+        ) from error
+
+
 def given_prompts(given: str | os.PathLike[str] | Sequence[str], trigger: str | None) -> list[str]:
     """From a list or a file, which may be a trainer's own file of sample prompts."""
-    lines = read_prompts(given) if isinstance(given, str | os.PathLike) else list(given)
+    lines = _in_file(given) if isinstance(given, str | os.PathLike) else list(given)
     prompts = list(dict.fromkeys(_KOHYA_OPTIONS.sub("", line) for line in lines if not line.startswith("#")))
     if not prompts:
         raise PosthocError("--prompts holds no prompt. Write one on each line.")
