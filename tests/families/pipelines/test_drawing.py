@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from hub import files_of
+from new_pipelines import NEW_PIPELINES
 from pipelines import PIPELINES, SMALL, pixel_pipeline, saved, text_pipeline
 from safetensors.torch import save_file
 
@@ -120,6 +121,14 @@ def test_a_single_file_takes_the_rest_from_the_pipeline_beside_it(runs, tmp_path
     save_file(tensors, file := folder / "short.safetensors")
     with pytest.raises(PosthocError, match=r"short\.safetensors"):
         posthoc.load(file)
+
+
+@pytest.mark.parametrize("kind", ["qwen-image", "z-image"])
+def test_a_single_file_may_have_diffusers_own_names(tmp_path, kind):
+    (pipe := NEW_PIPELINES[kind]()).save_pretrained(tmp_path)
+    tensors = {name: tensor + 1 for name, tensor in pipe.transformer.state_dict().items()}
+    save_file(tensors, file := tmp_path / "mine.safetensors")
+    torch.testing.assert_close(dict(posthoc.load(file).task.main.state_dict()), tensors)
 
 
 def in_the_original_names(pipe):

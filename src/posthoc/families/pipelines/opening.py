@@ -23,7 +23,10 @@ from posthoc.weights.pretrained import load_part, quiet
 DENOISERS = ("unet", "transformer", "transformer_2")
 """The parts that a pipeline calls at each step."""
 _SINGLE_SUFFIXES = (".safetensors", ".ckpt")
-_ORIGINAL_NAMES = ("model.diffusion_model.", "double_blocks.", "joint_blocks.", "head.modulation")
+_ORIGINAL_NAMES = (
+    *("model.diffusion_model.", "double_blocks.", "joint_blocks.", "head.modulation"),
+    *("cap_embedder.", "txt_norm.", "txt_in.text_norm."),  # Z-Image and Qwen-Image
+)
 """How tensors' names begin in the single files that diffusers reads."""
 _OTHER_PARTS = ("first_stage_model.", "cond_stage_model.", "conditioner.", "text_encoders.")
 
@@ -189,6 +192,8 @@ def _usual_configs(path: Path) -> PipelineFiles:
     with _loading(path):
         usual = _single_files().fetch_diffusers_config(_single_files().load_single_file_checkpoint(str(path)))
     name = usual["pretrained_model_name_or_path"]
+    if any(key.endswith("txt_norm.weight") for key in open_weight_file(path).entries):
+        name = "Qwen/Qwen-Image"  # diffusers takes what it does not know for Stable Diffusion 1.
     try:
         return PipelineFiles(name)
     except PosthocError as error:

@@ -101,7 +101,8 @@ def _open_run(loras: Name, reading: dict[str, Any]) -> SnapshotSet:
 
 def holds_adapters(folder: Name, base: str, reading: dict[str, Any]) -> bool:
     """Whether these checkpoints are adapters in a trainer's form, and `base` is a pipeline."""
-    if not opens_as_pipeline(base):
+    # A single file that is missing or of no known model is then refused as such.
+    if not (base.endswith(".safetensors") or opens_as_pipeline(base)):
         return False
     with quietly():
         latest = _open_run(folder, reading).snapshots[-1]
