@@ -25,6 +25,7 @@ _DOWN = re.compile(
 )
 _KRON = re.compile(r"(|.*[.:])lokr_w1(?:_a)?(|\..+)")
 _MAGNITUDE = re.compile(r"dora_scale|lora_magnitude_vector|\.magnitude$")
+_DIFFERENCES = (".diff", ".diff_b", ".w_norm", ".b_norm", ".lora_B.bias", ".lora_up.bias")
 _CHANGES_BASE = re.compile(r"pissa|olora|corda|loftq|lora_ga")
 _MIDDLES = ("lora_E", "lora_diag", "lora_mid")  # AdaLoRA's and KaSA's diagonals, LoCon's Tucker core
 # What may lie beside the factors without depending on their basis.
@@ -149,7 +150,8 @@ def _scaled(entries: Mapping[str, Entry], pairs: list[Pair], configs: list[dict[
     changes_base = any(_CHANGES_BASE.match(str(config.get("init_lora_weights"))) for config in configs)
     if changes_base or any(_MAGNITUDE.search(name) for name in entries):
         return []
-    return [pair.up for pair in pairs] + [name for name in entries if "hada_w1_a" in name]
+    factors = [pair.up for pair in pairs] + [name for name in entries if "hada_w1_a" in name]
+    return factors + [name for name in entries if factors and name.endswith(_DIFFERENCES)]
 
 
 def _unknown_tensors(

@@ -283,11 +283,13 @@ def test_two_experts_are_parts_of_one_run(tmp_path, cli):
         assert [len(list(folder.glob(names))) for names in ("*_000000?00_*", "cat_v2_[hl]*")] == [0, 2]
 
 
-def test_experts_that_were_trained_apart_are_two_runs(tmp_path):
+def test_experts_that_were_trained_apart_are_one_run_or_either_alone(tmp_path):
     for part in ("high", "low"):
         for ending, step in {"-000001": 1, "-000002": 2, "": 3}.items():
             save(weights(step), tmp_path / f"wan_22_{part}_noise{ending}.safetensors", ss_steps=step)
-    assert [(run.parts, run.times) for run in SnapshotSet.open_all(tmp_path)] == [((), [1, 2, 3])] * 2
+    (both,), low = SnapshotSet.open_all(tmp_path), SnapshotSet.open(tmp_path, prefix="wan_22_low_noise")
+    assert (both.parts, both.times) == (("high_noise", "low_noise"), [1, 2, 3])
+    assert (low.parts, low.times) == ((), [1, 2, 3])
 
 
 def test_every_weight_file_at_any_depth_is_averaged_or_named(tmp_path, cli):

@@ -25,7 +25,7 @@ _SETTING = re.compile(r"(?i)[a-z_]+=[\d.]*[_-]?")
 _DATE = re.compile(r"(?<!\d)20\d\d-?[01]\d-?[0-3]\d[_T-]\d\d[-:_]?\d\d[-:_]?\d\d(?!\d)[_-]?")
 _TRAILING_DECIMAL = re.compile(r"(?<=\d)[-_]\d+\.\d+$")  # Keras' habit: weights.03-0.52
 _LAST_NUMBER = re.compile(r"(?<![\d.])\.?((?:\d+\.)?\d+[kK](?![a-zA-Z])|\d+)\D*$")
-_PART = re.compile(r"(.+)_(high_noise|low_noise|clip_l|clip_g|t5xxl)", re.DOTALL)
+_PART = re.compile(r"(.+)_(high_noise|low_noise|clip_l|clip_g|t5xxl)(|(?<=noise)-(?:step)?\d+)", re.DOTALL)
 
 
 @dataclass
@@ -51,13 +51,12 @@ def split_suffix(path: Path) -> tuple[str, str]:
 
 
 def split_part(stem: str) -> tuple[str, str | None]:
-    """`NAME_high_noise` is a part of `NAME`, as are the text encoders that kohya saves beside SD3."""
+    """`NAME_high_noise` is a part of `NAME`, as are the text encoders that kohya saves beside SD3.
+
+    musubi trains each expert apart, and counts after the name: `NAME_high_noise-000001`.
+    """
     named = _PART.fullmatch(stem)
-    return (named[1], named[2]) if named else (stem, None)
-
-
-def part_of(path: Path) -> str | None:
-    return split_part(split_suffix(path)[0])[1]
+    return (named[1] + named[3], named[2]) if named else (stem, None)
 
 
 def digits(date: object) -> str | None:

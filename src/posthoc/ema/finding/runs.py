@@ -98,8 +98,9 @@ def group(everything: list[Found], chosen: str | None = None) -> Runs:
 
 def _saves_in_parts(everything: list[Found], pattern: str | None) -> dict[str, dict[str, dict[str, Found]]]:
     """Files by their run, the stem that one save's files share, and their part."""
-    series = {found.facts.run or found.name.run for found in everything if found.name.numbered}
     by_stem = {split_suffix(found.path)[0]: found for found in everything if not found.path.is_dir()}
+    whole = [found for found in everything if not split_part(split_suffix(found.path)[0])[1]]
+    series = {found.facts.run or found.name.run for found in whole if found.name.numbered}
     saves: dict[str, dict[str, Found]] = defaultdict(dict)
     for stem, found in by_stem.items():
         shared, part = split_part(stem)

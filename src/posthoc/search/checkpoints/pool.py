@@ -345,14 +345,14 @@ class Pool:
                 )
 
     @contextmanager
-    def written(self, one: Average, scratch: Path) -> Iterator[Path]:
+    def written(self, one: Average, scratch: Path, metadata: dict[str, str] | None = None) -> Iterator[Path]:
         """On disk for the length of the block, exactly as it would be delivered."""
         # Each has a folder of its own: Windows keeps a file that is still mapped, and programs cache by path.
         for kept in scratch.glob(f"candidate-{os.getpid()}-*"):
             shutil.rmtree(kept, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=f"candidate-{os.getpid()}-", dir=scratch))
         try:
-            self.write(one, path := folder / f"model{self.suffix}", durable=False)
+            self.write(one, path := folder / f"model{self.suffix}", durable=False, metadata=metadata)
             yield path
         finally:
             shutil.rmtree(folder, ignore_errors=True)

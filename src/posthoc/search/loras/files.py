@@ -15,7 +15,7 @@ from posthoc.data.readers.listing import natural
 from posthoc.ema.collection import SnapshotSet
 from posthoc.errors import PosthocError, first_line, quietly
 from posthoc.families.pipelines.adapters.applying import Applied
-from posthoc.families.pipelines.adapters.files import TRIGGER_PHRASE, adapter_files
+from posthoc.families.pipelines.adapters.files import EXPERT, TRIGGER_PHRASE, adapter_files
 from posthoc.families.pipelines.adapters.loaders import PIPELINE
 from posthoc.families.pipelines.adapters.task import as_trained, draw_with, wearing
 from posthoc.families.pipelines.diffusers import RECORD
@@ -42,12 +42,17 @@ class TrainersFiles(Source):
         self.files = adapter_files(self.pool.like.path)
         self.noted_trigger = self.files[0].trigger if self.files else None
         self.has_strength = self.pool.has_strength and not any(file.is_anchored for file in self.files)
+        # A single file is written under another name, which no longer tells its expert.
+        expert = self.files[0].named_expert if len(self.files) == 1 else None
+        self._noted = {EXPERT: expert} if expert else {}
 
     def write(self, candidate: Average, path: Path, trigger: str | None) -> None:
-        self.pool.write(candidate, path, metadata={TRIGGER_PHRASE: trigger} if trigger else None)
+        self.pool.write(
+            candidate, path, metadata=self._noted | ({TRIGGER_PHRASE: trigger} if trigger else {})
+        )
 
     def draw(self, candidate: Average, shots: Sequence[Shot]) -> Tensor:
-        with self.pool.written(candidate, self.scratch) as path:
+        with self.pool.written(candidate, self.scratch, self._noted) as path:
             return self.draw_written(path, shots)
 
     def open(self, scratch: Path, are_stills: bool) -> None:
@@ -117,7 +122,10 @@ class DrawnByPipeline(TrainersFiles):
         return self._images.fingerprint() if self._held_out else None
 
     def held_out_losses(self, candidate: Average) -> Tensor:
-        with self.pool.written(candidate, self.scratch) as path, wearing(self._task.drawer, path) as applied:
+        with (
+            self.pool.written(candidate, self.scratch, self._noted) as path,
+            wearing(self._task.drawer, path) as applied,
+        ):
             return self._loss(range(DRAWS_OF_NOISE), applied)
 
     def facts(self) -> dict[str, str]:

@@ -119,6 +119,58 @@ def test_each_expert_gets_its_own_file(tmp_path):
     check(pipe, tmp_path, changes)
 
 
+LOW_BASE = {"ss_sd_model_name": "wan2.2_t2v_low_noise_14B_fp16.safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("name", "noted", "prefix", "changed"),
+    [
+        ("rex_low_noise-000002", {}, "", ["transformer_2"]),
+        ("Rex-LowNoise-v2", {}, "", ["transformer_2"]),
+        ("rex", LOW_BASE | {"modelspec.timestep_range": "0,875"}, "", ["transformer_2"]),
+        ("rex", LOW_BASE, "", ["transformer", "transformer_2"]),
+        ("rex", {}, "transformer_1.", ["transformer"]),
+        ("rex", {}, "transformer_2.", ["transformer_2"]),
+    ],
+)
+def test_a_file_goes_to_the_experts_that_it_was_trained_on(tmp_path, name, noted, prefix, changed):
+    pipe = built("wan-2.2")
+    tensors = lora_for(pipe.transformer, endings=WAN_LAYERS)
+    written = prefixed(by_wans_names(tensors), f"diffusion_model.{prefix}")
+    changes = {
+        part: {layer: change * (part in changed) for layer, change in changes_of(tensors).items()}
+        for part in ("transformer", "transformer_2")
+    }
+    check(pipe, saved(tmp_path / f"{name}.safetensors", written, **noted), changes)
+
+
+def test_flux_2s_last_modulation_has_its_shift_first_under_its_original_name(tmp_path):
+    pipe = built("flux-2")
+    tensors = lora_for(pipe.transformer, endings=("norm_out.linear",))
+    written = {
+        name.replace("norm_out.linear", "diffusion_model.final_layer.adaLN_modulation.1"): tensor
+        for name, tensor in tensors.items()
+    }
+    shift, scale = changes_of(tensors)["norm_out.linear"].chunk(2)
+    changes = {"transformer": {"norm_out.linear": torch.cat([scale, shift])}}
+    check(pipe, saved(tmp_path / "a.safetensors", written), changes)
+
+
+@pytest.mark.parametrize("part", ["unet", "text_encoder"])
+def test_the_magnitudes_of_a_dora_from_diffusers_scripts_count(tmp_path, part):
+    pipe = built("text")
+    network = getattr(pipe, part)
+    factors, tensors, changes = lora_for(network, endings=("to_v", "v_proj")), {}, {}
+    stem = "lora" if part == "unet" else "lora_linear_layer"
+    for name, change in changes_of(factors).items():
+        weight, magnitude = weight_of(network, name), torch.rand(len(change))
+        changes[name] = torch.nn.functional.normalize(weight + change) * magnitude[:, None] - weight
+        tensors[f"{part}.{name}.lora_magnitude_vector"] = magnitude
+        tensors[f"{part}.{name}.{stem}.down.weight"] = factors[f"{name}.lora_A.weight"]
+        tensors[f"{part}.{name}.{stem}.up.weight"] = factors[f"{name}.lora_B.weight"]
+    check(pipe, saved(tmp_path / "a.safetensors", tensors), {part: changes})
+
+
 def test_the_alphas_in_diffusers_metadata_count(tmp_path):
     pipe = built("text")
     unet, encoder = lora_for(pipe.unet), lora_for(pipe.text_encoder, endings=("v_proj",))
@@ -225,3 +277,9 @@ def test_kohyas_clip_skip_is_counted_as_diffusers_counts_it(tmp_path, version, s
     tensors = in_kohyas_form(lora_for(torch.nn.ModuleDict({"to_q": torch.nn.Linear(4, 4)})))
     path = saved(tmp_path / "a.safetensors", tensors, ss_clip_skip="2", ss_base_model_version=version)
     assert adapter_files(path)[0].clip_skip == skipped
+
+
+def test_simpletuners_instance_prompt_is_the_trigger(tmp_path):
+    tensors = lora_for(torch.nn.ModuleDict({"to_q": torch.nn.Linear(4, 4)}))
+    path = saved(tmp_path / "a.safetensors", tensors, trained_words="sks dog")
+    assert adapter_files(path)[0].trigger == "sks dog"

@@ -6,7 +6,9 @@ import shutil
 import diffusers
 import pytest
 import torch
+from diffusers.loaders import single_file_utils
 from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
+from new_pipelines import NEW_PIPELINES
 from packaging.version import Version
 from pipelines import PIPELINES, WIDE, finetuned, saved
 from safetensors.torch import load_file, save_file
@@ -44,6 +46,24 @@ def test_a_kohya_file_changes_sd3_as_it_changes_the_original_checkpoint(runs, tm
     save_file(tensors, tmp_path / "a.safetensors")
     with adapter_on(task.drawer.pipe, tmp_path / "a.safetensors"):
         torch.testing.assert_close(task.main(*inputs).sample, merged(*inputs).sample)
+
+
+@pytest.mark.parametrize(
+    ("kind", "converter"), [("wan-2.1", "wan_transformer"), ("flux-2", "flux2_transformer_checkpoint")]
+)
+def test_original_names_lead_where_diffusers_puts_their_weights(kind, converter):
+    network = NEW_PIPELINES[kind]().transformer
+    state, originals = network.state_dict(), original_layers(network)
+    fused = {
+        f"{name}.weight": torch.cat([state[f"{part}.weight"] for part in parts])
+        for name, parts in originals.items()
+    }
+    converted = getattr(single_file_utils, f"convert_{converter}_to_diffusers")(fused)
+    assert layers_of(network).keys() <= {name.removesuffix(".weight") for name in converted}
+    assert [name for name in converted if not converted[name].equal(state[name])] in (
+        [],
+        ["norm_out.linear.weight"],
+    )
 
 
 @pytest.mark.parametrize("endings", [("to_q", "to_v", "to_out.0"), ("",)])

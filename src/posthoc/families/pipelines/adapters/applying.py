@@ -13,7 +13,7 @@ from torch import nn
 
 from posthoc.errors import PosthocError, first_line
 from posthoc.families.pipelines.adapters.files import EMBEDDING_PREFIX, AdapterFile, one_adapter
-from posthoc.families.pipelines.adapters.loaders import Job, Loader, loaders_for, parts_of
+from posthoc.families.pipelines.adapters.loaders import Job, Loader, loaders_for, networks_for, parts_of
 from posthoc.families.pipelines.adapters.names import encoder_part
 from posthoc.families.pipelines.files import library
 from posthoc.weights.pretrained import quiet
@@ -98,13 +98,13 @@ def _hushed() -> Iterator[None]:
         yield
 
 
-def _load(pipe: Any, file: AdapterFile, name: str, stack: ExitStack) -> Loader:
+def _load(pipe: Any, file: AdapterFile, network: str, name: str, stack: ExitStack) -> Loader:
     """By the first loader that takes in all of the file. `stack` gets what undoes it."""
     reason = f"no loader knows its tensors, such as '{max(file.tensors, default='', key=len)}'."
-    for loader in loaders_for(Job(pipe, file, name, stack)):
+    for loader in loaders_for(Job(pipe, file, network, name, stack)):
         with ExitStack() as attempt:
             attempt.enter_context(_layers_restored(pipe, file))
-            job = Job(pipe, file, name, attempt)
+            job = Job(pipe, file, network, name, attempt)
             try:
                 with _hushed():
                     loader.load(job)
@@ -132,7 +132,11 @@ def adapter_on(pipe: Any, path: Path) -> Iterator[Applied]:
     """Within the block, the diffusers pipeline `pipe` has the whole adapter in `path`, a file or folder."""
     files, plain_encoders = one_adapter(path), _encoder_layers(pipe)
     with ExitStack() as stack:
-        loaders = [_load(pipe, file, f"adapter{number}", stack) for number, file in enumerate(files)]
+        loaders = [
+            _load(pipe, file, network, f"adapter{number}_{network}", stack)
+            for number, file in enumerate(files)
+            for network in networks_for(pipe, file)
+        ]
         for part in parts_of(pipe).values():
             part.eval()  # New layers start in training mode, with their dropout on.
         clip_skip = None if "text_encoder_2" in parts_of(pipe) else files[0].clip_skip

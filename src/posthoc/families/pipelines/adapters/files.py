@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor
 
-from posthoc.ema.finding.names import part_of
 from posthoc.ema.finding.opening import open_checkpoint
 from posthoc.errors import PosthocError
 from posthoc.storage.text import config_in, parse_json
@@ -21,12 +20,20 @@ from posthoc.weights.layout import TensorFile
 
 DIFFUSERS_LORA, PEFT_LORA = "pytorch_lora_weights.safetensors", "adapter_model.safetensors"
 TRIGGER_PHRASE = "modelspec.trigger_phrase"
+EXPERT = "expert"
+"""The key under which a sweep notes what its input's name said: high_noise or low_noise."""
 PEFT_PREFIX = "base_model.model."
 EMBEDDING_PREFIX = "bundle_emb."
-"""OneTrainer and ai-toolkit store new words' embeddings as bundle_emb.WORD.ENCODER."""
+"""OneTrainer stores new words' embeddings as bundle_emb.WORD.ENCODER."""
 
 _ADAPTER_TENSOR = re.compile(r"[._]lora[._](A|B|down|up|linear_layer)|\.(lokr|hada|b?oft)_")
 _MAGNITUDE = re.compile(r"dora_scale|magnitude")
+_NOISE = re.compile(r"(?i).*(high|low)[-_ ]?noise")
+
+
+def _expert_in(name: object) -> str | None:
+    named = _NOISE.match(str(name))
+    return f"{named[1].lower()}_noise" if named else None
 
 
 @dataclass
@@ -34,9 +41,20 @@ class AdapterFile:
     stored: TensorFile
 
     @property
-    def is_for_low_noise(self) -> bool:
-        """Whether it belongs to the second of a model's two experts, as in Wan 2.2."""
-        return part_of(self.path) == "low_noise"
+    def named_expert(self) -> str | None:
+        return _expert_in(self.path.name) or _expert_in(self.stored.metadata.get(EXPERT))
+
+    @property
+    def experts(self) -> tuple[str, ...]:
+        """Which of a model's two it was trained on, as in Wan 2.2, as far as that is told."""
+        if self.named_expert:
+            return (self.named_expert,)
+        # musubi notes the low-noise base also where it trains both, but then no last timestep.
+        noted = self.stored.metadata
+        base = _expert_in(noted.get("ss_sd_model_name"))
+        if base == "low_noise" and str(noted.get("modelspec.timestep_range", "1000")).endswith("1000"):
+            return ("high_noise", "low_noise")
+        return (base,) if base else ()
 
     @property
     def path(self) -> Path:
@@ -99,8 +117,8 @@ class AdapterFile:
     def trigger(self) -> str | None:
         """The words that call up the subject, where the trainer noted them."""
         noted = self.stored.metadata
-        if noted.get(TRIGGER_PHRASE):
-            return str(noted[TRIGGER_PHRASE])
+        if phrase := noted.get(TRIGGER_PHRASE) or noted.get("trained_words"):  # The second is SimpleTuner's.
+            return str(phrase)
         if words := dict.fromkeys(name.rpartition(".")[0] for name in self.embeddings):
             return " ".join(words)
         # Each folder's count of each tag. ai-toolkit notes its trigger word as the only tag.
@@ -131,7 +149,7 @@ def one_adapter(path: Path) -> list[AdapterFile]:
     files = adapter_files(path)
     if not files:
         raise PosthocError(f"{path} holds no LoRA or other adapter.")
-    if len({(file.path.parent, file.is_for_low_noise) for file in files}) < len(files):
+    if len({(file.path.parent, "low_noise" in file.experts) for file in files}) < len(files):
         raise PosthocError(
             f"{path} holds {len(files):,} adapters, such as {files[0].path.name}. Name one of them, or let "
             "`posthoc sweep` find the best."

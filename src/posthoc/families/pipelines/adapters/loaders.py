@@ -3,8 +3,8 @@
 diffusers drops what it does not know, often without a word: DoRA's magnitudes, an alpha, a text encoder.
 """
 
-import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -12,17 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.adapters.files import PEFT_PREFIX, AdapterFile
+from posthoc.families.pipelines.adapters.lycoris import apply_lycoris
 from posthoc.families.pipelines.adapters.names import Factors, Layers, lora_factors, lora_pairs
 from posthoc.families.pipelines.files import library
 
-_SECOND_EXPERT = "transformer_2"
-_MAGNITUDES = (".dora_scale", ".magnitude")
-"""DoRA's, as kohya and ai-toolkit name them."""
-_LYCORIS_MARKS = (".lokr_", ".hada_", *_MAGNITUDES)
+_EXPERTS = {"high_noise": "transformer", "low_noise": "transformer_2"}
+_DROPPED = re.compile(r".*\.(dora_scale|magnitude|diff|diff_b|w_norm)|text_encoder.*magnitude_vector")
+"""What diffusers leaves out: most of DoRA's magnitudes, and plain differences of weights."""
 _NEGLIGIBLE = 1e-6
 """A factor's row that stays below this may be 0 in float16."""
 _SAME_SIZE = 0.05
@@ -33,32 +33,33 @@ def parts_of(pipe: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in pipe.components.items() if isinstance(part, nn.Module)}
 
 
+def networks_for(pipe: Any, file: AdapterFile) -> list[str]:
+    """The parts that the file is for, unless its names say otherwise."""
+    parts = parts_of(pipe)
+    if experts := [_EXPERTS[expert] for expert in file.experts if _EXPERTS[expert] in parts]:
+        return experts
+    if file.is_pefts and file.path.parent.name in parts:
+        return [file.path.parent.name]
+    return ["transformer" if "transformer" in parts else "unet"]
+
+
 @dataclass
 class Job:
-    """One file, to go into one pipeline."""
+    """One file, to go into one of `networks_for` it."""
 
     pipe: Any
     file: AdapterFile
+    network: str
     name: str
     """The adapter's, in peft."""
     cleanup: ExitStack
-
-    @property
-    def network(self) -> str:
-        """The part that the file is for, unless its names say otherwise."""
-        parts = parts_of(self.pipe)
-        if self.file.is_for_low_noise and _SECOND_EXPERT in parts:
-            return _SECOND_EXPERT
-        if self.file.is_pefts and self.file.path.parent.name in parts:
-            return self.file.path.parent.name
-        return "transformer" if "transformer" in parts else "unet"
 
     def has(self, *marks: str) -> bool:
         return any(mark in name for name in self.file.tensors for mark in marks)
 
 
 def _with_pipeline(job: Job, source: Any, **options: Any) -> None:
-    if job.network == _SECOND_EXPERT:
+    if job.network == _EXPERTS["low_noise"]:
         options["load_into_transformer_2"] = True
     job.pipe.load_lora_weights(source, adapter_name=job.name, **options)
     _check_whole(job)
@@ -105,38 +106,8 @@ def _renamed(job: Job) -> None:
     _check_whole(job)
 
 
-def _lycoris_states(job: Job) -> dict[str, dict[str, Tensor]]:
-    """Each part's tensors, as the LyCORIS library names them."""
-    layers, states = Layers(parts_of(job.pipe), job.network), defaultdict[str, dict[str, Tensor]](dict)
-    for name, tensor in job.file.tensors.items():
-        module, _, kind = name.removesuffix(".weight").rpartition(".")
-        kind = {"lora_A": "lora_down", "lora_B": "lora_up", "magnitude": "dora_scale"}.get(kind, kind)
-        part, (layer, *fused), _ = layers.find(module)
-        if fused:
-            raise PosthocError(f"its '{module}' spans several layers, which only a plain LoRA can.")
-        own = f"lycoris_{layer.replace('.', '_')}"
-        if kind == "dora_scale" and tensor.ndim == 1:
-            weight = getattr(job.pipe, part).get_parameter(f"{layer}.weight")
-            tensor = tensor.view(-1, *[1] * (weight.ndim - 1))
-        if kind == "lora_down":
-            states[part].setdefault(f"{own}.alpha", torch.tensor(float(len(tensor))))
-        states[part][f"{own}.{kind}{'.weight' if name.endswith('.weight') else ''}"] = tensor
-    return states
-
-
-def _with_lycoris(job: Job) -> None:
-    lycoris = library("lycoris")
-    logging.getLogger("LyCORIS").setLevel(logging.ERROR)
-    for name, state in _lycoris_states(job).items():
-        part = getattr(job.pipe, name)
-        network, _ = lycoris.create_lycoris_from_weights(1.0, None, part, weights_sd=state)
-        taken = {module.lora_name for module in network.loras}
-        if left := [key for key in state if key.partition(".")[0] not in taken]:
-            raise PosthocError(f"LyCORIS does not know the kind of its '{left[0]}'.")
-        network.apply_to()
-        job.cleanup.callback(network.restore)
-        # As a child of the part, it follows it from device to device.
-        part.add_module(job.name, network.to(part.device, part.dtype))
+def _as_lycoris(job: Job) -> None:
+    apply_lycoris(job.file, parts_of(job.pipe), job.network, job.cleanup)
 
 
 @dataclass(frozen=True)
@@ -147,20 +118,27 @@ class Loader:
 
 PIPELINE = Loader("the pipeline's load_lora_weights", _as_it_is)
 PEFT = Loader("peft's PeftModel.from_pretrained", _with_peft)
-LYCORIS = Loader("LyCORIS", _with_lycoris)
+LYCORIS = Loader("posthoc, with the formulas of LyCORIS", _as_lycoris)
 RESPELLED = Loader("the pipeline's load_lora_weights, with its alphas built in", _in_comfy_form)
 RENAMED = Loader("peft, under diffusers' names", _renamed)
 
 
+def _is_misread(job: Job) -> bool:
+    """diffusers' converters for Flux.2 rename the last modulation, and leave its scale and shift swapped."""
+    is_flux_2 = type(getattr(job.pipe, job.network)).__name__ == "Flux2Transformer2DModel"
+    return is_flux_2 and job.has("final_layer.adaLN", "final_layer_adaLN")
+
+
 def loaders_for(job: Job) -> Iterator[Loader]:
     """In the order to try them: the file as it is, before any change of its names."""
-    has_loader = hasattr(job.pipe, "load_lora_weights")
+    has_loader = hasattr(job.pipe, "load_lora_weights") and not _is_misread(job)
     if job.file.is_pefts:
         yield PEFT
         return
-    if has_loader and not job.has(*_MAGNITUDES):
+    has_dropped = any(map(_DROPPED.fullmatch, job.file.tensors))
+    if has_loader and not has_dropped:
         yield PIPELINE
-    if job.has(*_LYCORIS_MARKS):
+    if has_dropped or job.has(".lokr_", ".hada_"):
         yield LYCORIS
     elif job.file.tensors.keys() <= {name for pair in lora_pairs(job.file) for name in pair}:
         if has_loader:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from posthoc.ema.summing.lora import through_middle
 from posthoc.errors import PosthocError
 from posthoc.families.pipelines.adapters.files import AdapterFile
-from posthoc.families.pipelines.adapters.original_names import layers_of, original_layers, swaps_halves
+from posthoc.families.pipelines.adapters.original_names import original_layers, swaps_halves, weighted
 from posthoc.weights.adapters import LoraPair, find_adapter
 
 _NETWORK_PREFIXES = (
@@ -19,6 +19,9 @@ _NETWORK_PREFIXES = (
 _ENCODER_PREFIX = re.compile(
     r"text_encoders_(?P<comfy>clip_[lhg]|t5xxl)_transformer_|(?:lora_te|text_encoder)_?(?P<number>\d?)_"
 )
+
+_EXPERT_PREFIX = re.compile(r"diffusion_model_transformer_([12])_")
+"""ai-toolkit's, where one file holds both of Wan 2.2's experts."""
 
 
 class Factors(NamedTuple):
@@ -98,7 +101,7 @@ class Layers:
         for part, module in parts.items():
             originals = original_layers(module).items()
             self._places[part] = {_flat(name): Place(part, layers, True) for name, layers in originals}
-            self._places[part] |= {_flat(name): Place(part, [name], False) for name in layers_of(module)}
+            self._places[part] |= {_flat(name): Place(part, [name], False) for name in weighted(module)}
 
     def find(self, name: str) -> Place:
         flat, part = _flat(name), self._network
@@ -107,6 +110,8 @@ class Layers:
                 flat[encoder.end() :],
                 encoder_part(self._parts, encoder["comfy"] or encoder["number"]),
             )
+        elif expert := _EXPERT_PREFIX.match(flat):
+            flat, part = flat[expert.end() :], f"transformer_{expert[1]}".removesuffix("_1")
         if part not in self._parts:
             raise PosthocError(f"it changes a {part}, which the pipeline lacks. Is that its base?")
         for prefix in _NETWORK_PREFIXES:

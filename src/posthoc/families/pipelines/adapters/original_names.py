@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 _UNET_ENDS = {
     "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
     "conv_out": "out.2",
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
@@ -16,6 +17,8 @@ _UNET_ENDS = {
     "add_embedding.linear_2": "label_emb.0.2",
 }
 _RESNET = {
+    "norm1": "in_layers.0",
+    "norm2": "out_layers.0",
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",
     "time_emb_proj": "emb_layers.1",
@@ -83,7 +86,62 @@ _SD3 = {
         "joint_blocks.{}.context_block.mlp.fc2": "ff_context.net.2",
     },
 }
-_TRANSFORMERS = {"FluxTransformer2DModel": _FLUX, "SD3Transformer2DModel": _SD3}
+_CHROMA = _FLUX | {
+    "distilled_guidance_layer.layers": {
+        "distilled_guidance_layer.layers.{}.in_layer": "linear_1",
+        "distilled_guidance_layer.layers.{}.out_layer": "linear_2",
+    }
+}
+_FLUX_2 = {
+    "": {old: new.replace("time_text_embed", "time_guidance_embed") for old, new in _FLUX[""].items()}
+    | {
+        "double_stream_modulation_img.lin": "double_stream_modulation_img.linear",
+        "double_stream_modulation_txt.lin": "double_stream_modulation_txt.linear",
+        "single_stream_modulation.lin": "single_stream_modulation.linear",
+    },
+    "transformer_blocks": {
+        old: new.replace("net.0.proj", "linear_in").replace("net.2", "linear_out")
+        for old, new in _FLUX["transformer_blocks"].items()
+    },
+    "single_transformer_blocks": {
+        "single_blocks.{}.linear1": "attn.to_qkv_mlp_proj",
+        "single_blocks.{}.linear2": "attn.to_out",
+    },
+}
+_WAN = {
+    "": {
+        "text_embedding.0": "condition_embedder.text_embedder.linear_1",
+        "text_embedding.2": "condition_embedder.text_embedder.linear_2",
+        "time_embedding.0": "condition_embedder.time_embedder.linear_1",
+        "time_embedding.2": "condition_embedder.time_embedder.linear_2",
+        "time_projection.1": "condition_embedder.time_proj",
+        "head.head": "proj_out",
+    },
+    "blocks": {
+        "blocks.{}.self_attn.q": "attn1.to_q",
+        "blocks.{}.self_attn.k": "attn1.to_k",
+        "blocks.{}.self_attn.v": "attn1.to_v",
+        "blocks.{}.self_attn.o": "attn1.to_out.0",
+        "blocks.{}.cross_attn.q": "attn2.to_q",
+        "blocks.{}.cross_attn.k": "attn2.to_k",
+        "blocks.{}.cross_attn.v": "attn2.to_v",
+        "blocks.{}.cross_attn.o": "attn2.to_out.0",
+        "blocks.{}.self_attn.norm_q": "attn1.norm_q",
+        "blocks.{}.self_attn.norm_k": "attn1.norm_k",
+        "blocks.{}.cross_attn.norm_q": "attn2.norm_q",
+        "blocks.{}.cross_attn.norm_k": "attn2.norm_k",
+        "blocks.{}.norm3": "norm2",
+        "blocks.{}.ffn.0": "ffn.net.0.proj",
+        "blocks.{}.ffn.2": "ffn.net.2",
+    },
+}
+_TRANSFORMERS = {
+    "ChromaTransformer2DModel": _CHROMA,
+    "FluxTransformer2DModel": _FLUX,
+    "Flux2Transformer2DModel": _FLUX_2,
+    "SD3Transformer2DModel": _SD3,
+    "WanTransformer3DModel": _WAN,
+}
 
 
 def layers_of(network: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
@@ -93,6 +151,13 @@ def layers_of(network: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:
         for name, layer in network.named_modules()
         if isinstance(layer, nn.Linear | nn.Conv2d) and ".lora_" not in name
     }
+
+
+def weighted(network: nn.Module) -> set[str]:
+    """`layers_of` it, and the others that have a weight, such as norms."""
+    weights = network.named_parameters(remove_duplicate=False)
+    names = (name.rpartition(".") for name, _ in weights if ".lora_" not in name)
+    return {layer.removesuffix(".base_layer") for layer, _, kind in names if kind == "weight"}
 
 
 def _unet_name(network: Any, name: str) -> str:
@@ -117,12 +182,12 @@ def _unet_name(network: Any, name: str) -> str:
 
 def original_layers(network: nn.Module) -> dict[str, list[str]]:
     """For each original layer, the layers of diffusers' network that hold its rows."""
-    layers, kind = layers_of(network), type(network).__name__
+    layers, kind = weighted(network), type(network).__name__
     if kind == "UNet2DConditionModel":
-        return {_unet_name(network, name): [name] for name in layers}
+        return {_unet_name(network, name): [name] for name in sorted(layers)}
     found: dict[str, list[str]] = {}
     for group, table in _TRANSFORMERS.get(kind, {}).items():
-        for number in range(len(getattr(network, group)) if group else 1):
+        for number in range(len(list(network.get_submodule(group).children())) if group else 1):
             prefix = f"{group}.{number}." if group else ""
             found |= {
                 old.format(number): [prefix + part for part in new.split()] for old, new in table.items()
