@@ -1,5 +1,6 @@
 """What is measured on pictures themselves: how near they are to a training picture, and their fine detail."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,12 +38,16 @@ class RealPictures:
     def copy_check(self) -> CopyCheck:
         return CopyCheck.of(self.originals, self.device)
 
+    def some(self, most: int) -> Iterator[Tensor]:
+        """From all over the set, a few at a time."""
+        count = min(len(self.originals), most)
+        items = torch.linspace(0, len(self.originals) - 1, count).round().long()
+        return (self.originals.load(part.tolist())["image"] for part in items.split(16))
+
     @cached_property
     def detail(self) -> float:
         """Their mean fine detail. It is never 0, so that it can divide."""
-        count = min(len(self.originals), _REAL_PICTURES_MEASURED)
-        items = torch.linspace(0, len(self.originals) - 1, count).round().long()
-        details = [fine_detail(self.originals.load(part.tolist())["image"]) for part in items.split(16)]
+        details = [fine_detail(pictures) for pictures in self.some(_REAL_PICTURES_MEASURED)]
         return max(float(torch.cat(details).mean()), 1e-3)
 
     def looks(self, samples: Tensor) -> Tensor:

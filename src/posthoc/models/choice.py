@@ -21,6 +21,7 @@ SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
 YARDSTICK_NOTES = {
     "yardstick_agreement": "follows its class or prompt less often than a known good setting does",
     "yardstick_detail": "is more blurred than a known good setting",
+    "yardstick_grain": "has more grain than real pictures and a known good setting",
     "yardstick_second_judge": "is behind a known good setting by the second judge",
 }
 """Guards for the winner alone. A cheaper sampler is not expected to pass them."""

@@ -14,6 +14,7 @@ from posthoc.methods.fitting.polish import MOST_LOSS, polish
 from posthoc.methods.fitting.steps import Spectrum, sample
 from posthoc.methods.fitting.stored import Fitted
 from posthoc.methods.fitting.teacher import Teacher
+from posthoc.methods.fitting.tone import band_powers, gains_toward, toned
 from posthoc.methods.solvers import SolverConfig, solve
 
 
@@ -127,3 +128,18 @@ def test_polishing_closes_a_judges_gap_without_a_call_and_within_its_allowance()
     )
     assert (grain(after).mean(0) - wanted).norm() < (grain(before).mean(0) - wanted).norm() / 2
     assert teacher.distance(polished.final) <= 1.001 * MOST_LOSS * teacher.distance(made.final)
+
+
+def test_a_toned_fit_has_the_real_pictures_power_in_fine_bands_and_its_own_in_coarse_ones():
+    def denoise(x, sigma):
+        return x * 0.04 / (0.04 + sigma**2)  # White data of deviation 0.2.
+
+    teacher = taught(denoise, (3, 16, 16))
+    made = fit(alone(denoise), teacher, (PlannedStep(0.5),))
+    seeded = torch.Generator().manual_seed(5)
+    real, noise = torch.randn(2, 64, 3, 16, 16, generator=seeded)
+    gains = gains_toward(teacher, made.final, band_powers(teacher, 0.1 * real))
+    drawn = sample(toned(made.fitted, gains).model_dump(), alone(denoise), noise)
+    deviations = scipy.fft.dctn(drawn.double().numpy(), axes=(2, 3), norm="ortho").std((0, 1))
+    assert deviations[4:, 4:].mean() == pytest.approx(0.1, rel=0.05)
+    assert deviations[:2, :2].mean() == pytest.approx(0.2, rel=0.1)

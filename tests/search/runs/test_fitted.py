@@ -6,6 +6,7 @@ import torch
 import posthoc
 from posthoc.families.diffusion.fitting import SamplerFitting
 from posthoc.methods.pixels import from_pixels
+from posthoc.metrics.looks import fine_detail
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -43,6 +44,20 @@ def test_a_fit_is_nearer_to_the_teacher_on_new_seeds_than_its_own_solver_at_that
     assert passes_of(fitted) == fitted.calls == 4
     rivals = [teacher.with_settings(steps=2, sigma_min=0.5), teacher.with_settings(steps=4, guidance=1)]
     assert apart(fitted) < 0.5 * min(map(apart, rivals))
+
+
+def test_a_fit_loses_the_grain_that_real_pictures_lack_unless_their_background_is_black(teacher):
+    seeds, own = range(1000, 1030), teacher.sample(range(40))
+    smooth = (own * 0.5 + 64).byte()
+
+    def detail_beside(real):
+        with teacher.sampling():
+            fitting = SamplerFitting(teacher, seeds, teacher.task.condition(seeds), batch=16, real=real)
+            samplers = fitting.samplers(2, trials=1)
+        return [fine_detail(teacher.sample(range(40), fitted=one)).mean() for one in samplers]
+
+    assert max(detail_beside(smooth)) < 1.25 * fine_detail(smooth).mean()
+    assert detail_beside(own // 128 * 64) == detail_beside(None)
 
 
 def test_it_is_stored_in_a_newer_folder_only_where_it_is_used(trained, fitted, tmp_path):

@@ -19,6 +19,8 @@ def outcome(seed, score=40.0, agreement=0.86, detail=0.95, second_judge=45.0):
         ({"score": 30, "agreement": 0.85, "detail": 0.88, "second_judge": 46}, []),
         ({"score": 30, "agreement": 0.77}, ["yardstick_agreement"]),
         ({"score": 30, "detail": 0.7}, ["yardstick_detail"]),
+        ({"score": 30, "detail": 1.2}, []),
+        ({"score": 30, "detail": 1.45}, ["yardstick_grain"]),
         ({"score": 30, "second_judge": 55}, ["yardstick_second_judge"]),
         ({"score": 80, "second_judge": 70}, []),
     ],

@@ -9,12 +9,14 @@ from torch import Tensor
 from posthoc.data.types import Batch
 from posthoc.families.diffusion.sampling import Predictions
 from posthoc.families.diffusion.task import Diffusion
-from posthoc.methods.fitting.fit import Plan, fit
+from posthoc.methods.fitting.fit import Fit, Plan, fit
 from posthoc.methods.fitting.levels import search_fit
 from posthoc.methods.fitting.stored import Fitted
 from posthoc.methods.fitting.teacher import Teacher
-from posthoc.methods.pixels import check_finite
+from posthoc.methods.fitting.tone import band_powers, gains_toward, toned
+from posthoc.methods.pixels import check_finite, from_pixels, to_pixels
 from posthoc.methods.solvers import solve
+from posthoc.metrics.looks import fine_detail
 from posthoc.tasks.model import Model
 
 _SHARPER = (0.6, 0.35)
@@ -22,6 +24,10 @@ _SHARPER = (0.6, 0.35)
 _MOST_STRETCH = 1.15
 _FEWEST_SATURATED = 0.02
 """The share of pure black and white pixels below which they are highlights, and no background."""
+_PLAIN_BACKGROUND = 0.1
+"""The same share in real pictures, above which a change of tone would ring on the background."""
+_TONES, _MOST_DETAIL = (0.5, 0.75, 1.0), 1.15
+"""How far toward real pictures' tone a fit goes: the first of these that leaves at most so much detail."""
 
 
 def can_be_fitted(model: Model) -> bool:
@@ -36,7 +42,10 @@ def can_be_fitted(model: Model) -> bool:
 class SamplerFitting:
     """The model's paths from some seeds, and samplers that follow them. Use it within `model.sampling()`."""
 
-    def __init__(self, model: Model, seeds: Sequence[int], condition: Batch, batch: int) -> None:
+    def __init__(
+        self, model: Model, seeds: Sequence[int], condition: Batch, batch: int, real: Tensor | None = None
+    ) -> None:
+        """`real` has some uint8 pictures, whose tone the samplers may take."""
         assert isinstance(model.task, Diffusion)
         task = self._task = model.task
         self.settings = _plain_settings(model)
@@ -46,6 +55,12 @@ class SamplerFitting:
             own = {key: value[part] for key, value in condition.items()}
             self._batches.append((part, task.predictions(own, len(seeds[part]), self.settings)))
         self.teacher = self._followed(task.noise(seeds).normal("start", *task.shape))
+        self._real = real if real is not None and self._can_take_tone_of(real) else None
+
+    def _can_take_tone_of(self, real: Tensor) -> bool:
+        saturated = float(((real == 0) | (real == 255)).float().mean())
+        is_comparable = not self._task.latents and real.shape[1:] == self.teacher.noise.shape[1:]
+        return is_comparable and saturated < _PLAIN_BACKGROUND
 
     def predict(self, x: Tensor, sigma: float, guided: bool) -> tuple[Tensor, Tensor | None]:
         """For all the seeds, a batch at a time."""
@@ -86,7 +101,26 @@ class SamplerFitting:
         more_guided = [trial.plan for trial in found if sum(trial.fitted.guided) > sum(nearest.fitted.guided)]
         plans += [_sharper(plan, _SHARPER[0]) for plan in more_guided[:1]]
         fits = [nearest, *(fit(self.predict, self.teacher, plan, nearest) for plan in plans)]
-        return [_stretched(one.fitted, self._stretch(one.final)) for one in fits]
+        plain = [_stretched(one.fitted, self._stretch(one.final)) for one in fits]
+        if self._real is None:
+            return plain
+        in_tone = [self._toned(one, self._real) for one in fits]
+        if _has_grain(self.pictures(nearest.final), self._real):
+            return in_tone
+        return [*in_tone[:2], plain[0], *in_tone[2:]]
+
+    def _toned(self, made: Fit, real: Tensor) -> Fitted:
+        spectrum = self.teacher.spectrum
+        contrast, coefficients = self.settings.contrast, spectrum.of(made.final)
+        whole = gains_toward(
+            self.teacher, made.final * contrast, band_powers(self.teacher, from_pixels(real))
+        )
+        for tone in _TONES:
+            gains = whole**tone
+            final = spectrum.back(coefficients * gains.to(spectrum.device)[spectrum.cells])
+            if not _has_grain(to_pixels(final * contrast), real):
+                break
+        return toned(made.fitted, gains)
 
     def _stretch(self, final: Tensor) -> float:
         """The factor that gives `final` as much pure black and white as the teacher's pictures have.
@@ -103,6 +137,10 @@ class SamplerFitting:
         edge = float(sizes.kthvalue(max(1, round((1 - share) * len(sizes)))).values)
         needed = 1 / max(edge * contrast, 1e-6)
         return min(max(needed, 1.0), _MOST_STRETCH)
+
+
+def _has_grain(pictures: Tensor, real: Tensor) -> bool:
+    return bool(fine_detail(pictures).mean() > _MOST_DETAIL * fine_detail(real).mean())
 
 
 def _plain_settings(model: Model) -> Any:

@@ -62,6 +62,9 @@ class Spectrum:
     def of(self, x: Tensor) -> Tensor:
         return self._through(self._forward, x)
 
+    def back(self, coefficients: Tensor) -> Tensor:
+        return self._through(self._back, coefficients)
+
     def state(self, row: Mapping[str, Any], terms: Sequence[Tensor]) -> Tensor:
         """The weighted sum of `terms`, which are coefficients, plus the row's constant."""
         total = self.tensor(row["constant"]).reshape(row["constant_shape"])
@@ -70,7 +73,7 @@ class Spectrum:
             total = F.pad(total, [0, 0] * axis + [0, size - stored])
         for weights, term in zip(row["weights"], terms, strict=True):
             total = total + self.tensor(weights)[self.cells] * term
-        return self._through(self._back, total)
+        return self.back(total)
 
 
 def terms_of(main: Tensor, weaker: Tensor | None) -> list[Tensor]:

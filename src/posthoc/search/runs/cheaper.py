@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from posthoc import distributed
 from posthoc.families.diffusion.fitting import SamplerFitting
 from posthoc.methods.fitting.stored import Fitted
@@ -20,6 +22,7 @@ _FEWEST_TRIALS, _MOST_TRIALS, _SAMPLES_A_TRIAL = 2, 14, 80
 _DEAR = 8
 """With more calls than this, the exact levels matter less, and fewer are tried."""
 _ENTRANTS = 6
+_REAL_PICTURES_A_NOISE = 2
 
 
 def costs_within(limit: int) -> list[int]:
@@ -44,10 +47,11 @@ class CheaperSamplers:
     def spent(self) -> int:
         return self.size * len(self.scored)
 
-    def best_at_each(self, choice: Candidate, costs: Sequence[int]) -> dict[int, Candidate]:
-        """By their costs. At the choice's own cost there is one only if more steps would improve it."""
+    def best_at_each(self, choice: Candidate, costs: Sequence[int], has_grain: bool) -> dict[int, Candidate]:
+        """By their costs. At the choice's own cost there is one only if that can improve on it."""
         teacher = self._best_of([choice, *self._with_twice_the_steps(choice)], self.allowance // len(costs))
-        costs = [calls for calls in costs if calls < (teacher.calls or 0) and calls <= USUAL_CALLS]
+        most = (teacher.calls or 0) if has_grain else (teacher.calls or 0) - 1
+        costs = [calls for calls in costs if calls <= min(most, USUAL_CALLS)]
         fitted, best = self._fitted(teacher, costs), {}
         for place, calls in enumerate(costs):
             entrants = [self._candidate(teacher, one) for one in fitted[calls]]
@@ -78,8 +82,10 @@ class CheaperSamplers:
         condition = scorer.condition(seeds)
 
         def fit() -> dict[int, list[Fitted]]:
+            pictures = self.evaluator.panel.judge.reference.pictures
+            real = torch.cat([*pictures.some(_REAL_PICTURES_A_NOISE * noises)]) if pictures else None
             with model.sampling():
-                fitting = SamplerFitting(model, seeds, condition, scorer.batch)
+                fitting = SamplerFitting(model, seeds, condition, scorer.batch, real)
                 return {calls: fitting.samplers(calls, trials * min(1, _DEAR / calls)) for calls in costs}
 
         # Rank 0 fits for all, since ranks could differ in the last digit.

@@ -43,7 +43,7 @@ from posthoc.search.runs.gallery import facts_of, gallery_of
 from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
 from posthoc.search.runs.stopping import HeldOutLosses, screened, weights_space
 from posthoc.search.runs.timetable import Timetable
-from posthoc.search.runs.yardstick import held_to
+from posthoc.search.runs.yardstick import GRAIN, held_to, without_grain
 from posthoc.search.space import Candidate, Space, snap_times
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
@@ -215,13 +215,13 @@ class RunSweep(Sweep[Candidate]):
         choice = found.roles[CHOICE]
         rivals = list(dict.fromkeys([choice, self._yardstick or choice]))
         outcomes = dict(zip(rivals, self.judge(rivals), strict=True))
-        best = min(rivals, key=lambda one: outcomes[one].rank)
+        best = min(rivals, key=lambda one: without_grain(outcomes[one]).rank)
 
         within = searched.costing(limit)
         self._hold_to(within, self.space.baselines.values(), in_search=True)
         size = self._budget.size(2 * min(found.rounds))
         cheaper = CheaperSamplers(self.evaluator, within, self._budget.total - found.spent, size)
-        chosen = cheaper.best_at_each(best, costs_within(limit))
+        chosen = cheaper.best_at_each(best, costs_within(limit), GRAIN in outcomes[best].failed)
         self._hold_to(within, self.space.baselines.values())
 
         roles = dict(found.roles)
