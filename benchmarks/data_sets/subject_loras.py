@@ -70,7 +70,7 @@ class Denoising:
             output = network(*inputs).sample[:, :3].float()
         if self.pipe.scheduler.config.prediction_type == "v_prediction":
             return (output - (alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * clean)).square().mean()
-        return ((output - noise).square() / (1 if plain else alpha_bar.clamp(min=0.02))).mean()
+        return ((output - noise).square() / (1 if plain else alpha_bar.clamp(min=0.002))).mean()
 
 
 def stepper(loss, weights, rate):
@@ -88,7 +88,9 @@ def stepper(loss, weights, rate):
 def pixel_model(device):
     import diffusers
 
-    pipe = diffusers.DDIMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.scheduler = diffusers.DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    pipe.unet.to(memory_format=torch.channels_last)
     pipe.set_progress_bar_config(disable=True)
     return pipe.to(device)
 

@@ -6,10 +6,11 @@ Each subject is 20 pictures of a CIFAR-10 class. The judge is the MMD to that cl
 the third stage of microsoft/resnet-50; for the text model they are put in the prompts' settings. The sweep
 sees neither that network nor those pictures. The grid has 16 pictures in each cell of checkpoints by
 strengths, and the judge itself ranks it: its best three cells that do not copy are drawn again, and the best
-of those counts.
+of those counts. What FOLDER holds is not trained or drawn again.
 """
 
 import argparse
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -22,6 +23,7 @@ from safetensors.torch import load_file
 import posthoc
 from benchmarks.data_sets import subject_loras as subjects
 from benchmarks.quality.judging import save_rows
+from posthoc.allocator import keep_freed_memory
 from posthoc.metrics.copies import CopyCheck
 from posthoc.metrics.estimate import Estimate
 
@@ -92,6 +94,10 @@ class Painter:
         return torch.from_numpy(drawn.images).permute(0, 3, 1, 2)
 
 
+def file_digest(file):
+    return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+
+
 def in_bytes(pictures):
     return (pictures * 255).round().byte()
 
@@ -125,7 +131,7 @@ def trained(pipe, name, options):
 
 
 def swept(loras, pictures, base, budget, options):
-    arguments = {"settings": {"steps": options.sampling_steps, "scheduler": "ddim", "precision": "bf16"}}
+    arguments = {"settings": {"steps": options.sampling_steps, "scheduler": "dpm++", "precision": "bf16"}}
     if options.base == "text":
         settings = {"scheduler": "own", "guidance": GUIDANCE, "options": {"clean_caption": False}}
         arguments = {"settings": arguments["settings"] | settings, "prompts": subjects.PROMPTS}
@@ -147,8 +153,12 @@ def measure(pipe, base, name, options):
     judge, copies = Judge(unseen, options.device), CopyCheck(own)
 
     def judged(file, strength, first_seed, count):
-        drawn = paint(file, strength, range(first_seed, first_seed + count))
-        return judge(drawn), float(copies.match(in_bytes(drawn)).copied.double().mean()), in_bytes(drawn[:12])
+        kept = options.folder / "drawn" / f"{file_digest(file)}-{strength}-{first_seed}-{count}.pt"
+        if not kept.exists():
+            kept.parent.mkdir(exist_ok=True)
+            torch.save(in_bytes(paint(file, strength, range(first_seed, first_seed + count))), kept)
+        drawn = torch.load(kept)
+        return judge(drawn / 255), float(copies.match(drawn).copied.double().mean()), drawn[:12]
 
     cells = [(file, strength) for file in files for strength in STRENGTHS]
     winner, record = swept(loras, pictures, base, len(cells) * GRID_PICTURES // 4, options)
@@ -190,6 +200,7 @@ def main():
     for flag, usual in (("--base-steps", 2400), ("--base-batch", 96), ("--width", 64)):
         parser.add_argument(flag, type=int, default=usual, help="of the text model")
     options = parser.parse_args()
+    keep_freed_memory()
     pipe, base = open_base(options)
     for name in options.subjects:
         measure(pipe, base, name, options)
