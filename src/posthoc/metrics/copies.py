@@ -35,7 +35,9 @@ _FALSE_ALARMS = 0.02
 _DUPLICATE = 0.2
 _PROBED = 500
 _WORTH_CACHING = 2000
-_READ_AT_ONCE, _PAIRS_AT_ONCE = 256, 2**23
+_READ_AT_ONCE = 256
+_SAMPLES_AT_ONCE, _ORIGINALS_AT_ONCE = 16, 4096
+"""Their products fit a processor's cache. Other devices take 8 times as many of each."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,10 @@ class CopyCheck:
         with computing_in("fp32", self._device):
             outlines = (_outlines(part.to(device)) for part in self._small.split(_READ_AT_ONCE))
             rough, exact = zip(*((_rough(part), _exact(part).half()) for part in outlines), strict=True)
-        self._rough, self._exact = torch.cat(rough)[:, 0], torch.cat(exact)[:, 0]
+        self._breadth = 1 if self._device.type == "cpu" else 8
+        blocks = torch.cat(rough)[:, 0].split(_ORIGINALS_AT_ONCE * self._breadth)
+        self._rough = [block.T.contiguous() for block in blocks]
+        self._exact = torch.cat(exact)[:, 0]
 
     @classmethod
     def of(cls, images: Dataset, device: torch.device | str = "cpu") -> Self:
@@ -167,7 +172,7 @@ class CopyCheck:
         return distance, ratio
 
     def _search(self, small: Tensor, is_original: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        size = min(max(_PAIRS_AT_ONCE // (18 * len(self._small)), 1), 64)
+        size = _SAMPLES_AT_ONCE * self._breadth
         with computing_in("fp32", self._device):
             found = [self._nearest(part.to(self._device)) for part in small.split(size)]
         places, distances = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
@@ -183,7 +188,7 @@ class CopyCheck:
         outlines = _outlines(small)
         sides = (outlines, outlines.flip(-1))
         rough = torch.cat([_rough(side, (-2, 0, 2)) for side in sides], 1)
-        likeness = (rough @ self._rough.T).amax(1)
+        likeness = torch.cat([(rough @ block).amax(1) for block in self._rough], 1)
         shortlist = likeness.topk(min(_SHORTLIST, len(self._small))).indices
 
         exact = torch.cat([_exact(side, range(-_MOST_SHIFT, _MOST_SHIFT + 1)) for side in sides], 1)
