@@ -4,6 +4,7 @@ Nothing here uses posthoc: these are runs as another trainer would leave them.
 """
 
 import copy
+import math
 
 import numpy as np
 import torch
@@ -56,13 +57,16 @@ def files_of(cifar, split, name):
 class Denoising:
     """A pipeline's training loss. It weighs high noise as predicting the velocity does, up to a limit."""
 
-    def __init__(self, pipe, device):
-        self.pipe, self.device = pipe, device
+    def __init__(self, pipe, device, favours_middle=False):
+        self.pipe, self.device, self.favours_middle = pipe, device, favours_middle
         self.alpha_bars = pipe.scheduler.alphas_cumprod.to(device)
 
     def __call__(self, network, pictures, text, plain=False):
         clean, noise = pictures * 2 - 1, torch.randn_like(pictures)
-        times = torch.randint(len(self.alpha_bars), [len(clean)], device=self.device)
+        shares = torch.rand(len(clean), device=self.device)
+        if self.favours_middle and not plain:
+            shares = torch.randn_like(shares).sigmoid()
+        times = (shares * (len(self.alpha_bars) - 1)).round().long()
         alpha_bar = self.alpha_bars[times].view(-1, 1, 1, 1)
         noisy = alpha_bar.sqrt() * clean + (1 - alpha_bar).sqrt() * noise
         inputs = (noisy, times) if text is None else (noisy, times, text)
@@ -158,7 +162,10 @@ def text_model(cifar, unseen, steps, device, batch=128, width=64):
 
 
 def train_lora(pipe, files, held_out, folder, steps, rate, batch, device):
-    """peft trains every linear and convolutional layer. Gives each checkpoint's loss on `held_out`."""
+    """peft trains every linear and convolutional layer, at a rate that falls to a fifth.
+
+    Gives each checkpoint's loss on `held_out`.
+    """
     import peft
 
     torch.manual_seed(1)
@@ -170,15 +177,18 @@ def train_lora(pipe, files, held_out, folder, steps, rate, batch, device):
     factors = [weight for weight in network.parameters() if weight.requires_grad]
     for factor in factors:
         factor.data = factor.data.float()
-    denoising, pictures, unseen = Denoising(pipe, device), read(files).to(device), read(held_out).to(device)
+    denoising = Denoising(pipe, device, favours_middle=True)
+    pictures, unseen = read(files).to(device), read(held_out).to(device)
 
     def loss(pictures, plain=False):
         return denoising(network, pictures, text.expand(len(pictures), -1, -1) if has_text else None, plain)
 
-    step, losses = stepper(lambda: loss(pictures[torch.randperm(len(pictures))[:batch]]), factors, rate), []
+    current_rate, losses = torch.tensor(rate, device=device), []
+    step = stepper(lambda: loss(pictures[torch.randperm(len(pictures))[:batch]]), factors, current_rate)
     folder.mkdir(parents=True)
     for done in range(steps // CHECKPOINTS, steps + 1, steps // CHECKPOINTS):
-        for _ in range(steps // CHECKPOINTS):
+        for number in range(done - steps // CHECKPOINTS, done):
+            current_rate.fill_(rate * (0.6 + 0.4 * math.cos(math.pi * number / steps)))
             step()
         prefix = "unet." if has_text else ""
         tensors = peft.get_peft_model_state_dict(network)

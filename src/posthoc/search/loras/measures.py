@@ -28,8 +28,8 @@ _COLOUR_CELLS = (4, 4)
 LIKENESS = Column(
     name="likeness",
     title="likeness",
-    meaning="How much the pictures resemble yours, as a cosine of their features. Each one's nearest picture "
-    "of yours is left out, so that a copy earns nothing by it.",
+    meaning="How much the pictures, taken together, resemble yours: 1 less the squared distance between "
+    "their mean features. Each one's nearest picture of yours is left out, so that a copy earns nothing by it.",
     lower_is_better=False,
 )
 FIGURES = {
@@ -105,8 +105,19 @@ class Measures:
         return Seen(shots, features, colours, self._copies.match(pictures), is_sound)
 
     def likeness(self, seen: Seen) -> Estimate:
-        cosines = (seen.features @ self._own.T).sort(1).values
-        return Estimate.mean_of(cosines[:, :-1].mean(1))
+        """1 - |a - b|^2 for the two mean features, which is 1 - a.a + 2 a.b - b.b.
+
+        a.b alone would be highest for a LoRA that draws only the subject's most typical picture.
+        """
+        across = (seen.features @ self._own.T).sort(1).values[:, :-1].mean(1)
+        same_prompt, same_seed = seen.pairs(seen)
+        # Pictures that share a seed or a prompt are more alike than two at random.
+        unrelated = ~same_seed & ~same_prompt
+        if not unrelated.any(1).all():
+            unrelated = ~same_seed
+        within = (seen.features @ seen.features.T * unrelated).sum(1) / unrelated.sum(1).clamp(min=1)
+        value = 2 * across.mean() - within.mean() + self._own_variety
+        return Estimate(float(value), Estimate.mean_of(2 * (across - within)).influence)
 
     def figures(self, seen: Seen, base: Seen | None) -> dict[str, Estimate]:
         """Those of `FIGURES` that these pictures can show."""
