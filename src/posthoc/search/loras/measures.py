@@ -29,7 +29,7 @@ LIKENESS = Column(
     name="likeness",
     title="likeness",
     meaning="How much the pictures, taken together, resemble yours: 1 less the squared distance between "
-    "their mean features. Each one's nearest picture of yours is left out, so that a copy earns nothing by it.",
+    "their mean features. The nearest of yours is left out, so that a copy earns nothing by it.",
     lower_is_better=False,
 )
 FIGURES = {
