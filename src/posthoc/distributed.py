@@ -53,7 +53,8 @@ def choose_device(name: str = "auto") -> torch.device:
     if other := torch.accelerator.current_accelerator(check_available=True):
         available[other.type] = True
     if name == "auto":
-        name = "cuda" if available["cuda"] else "mps" if available["mps"] and not several else "cpu"
+        without_cuda = "mps" if available["mps"] and not several else "cpu"
+        name = "cuda" if available["cuda"] else without_cuda
     kind, _, index = name.partition(":")
     if kind not in available or (index and not index.isdigit()):
         raise PosthocError(f"'{name}' is not a device. Use auto, cpu, mps, cuda or cuda:N.")

@@ -61,7 +61,8 @@ class _Display:
         return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def refresh(self) -> None:
-        if (waited := monotonic() - self._drawn) < _SECONDS_BETWEEN_FRAMES:
+        waited = monotonic() - self._drawn
+        if waited < _SECONDS_BETWEEN_FRAMES:
             return
         if self.console.is_terminal or self.console.is_jupyter:
             self._drawn = monotonic()

@@ -41,7 +41,8 @@ def command(
     from posthoc.feedback import next_round
 
     keep = keep or (None if by_hand else _KEPT)
-    if (changes := next_round(run, prompts, out, each, keep, by_hand)) is None:
+    changes = next_round(run, prompts, out, each, keep, by_hand)
+    if changes is None:
         say("Delete the pictures that you do not want, then run the same command again.")
         return
     recipe = str(run / "config.yaml")

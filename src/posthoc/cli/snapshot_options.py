@@ -15,7 +15,8 @@ _MAX_EXPONENT = 300  # of ten, which float64 still holds
 
 def _decimal(word: str) -> Decimal:
     try:
-        if (number := Decimal(word)).is_finite() and abs(number.adjusted()) <= _MAX_EXPONENT:
+        number = Decimal(word)
+        if number.is_finite() and abs(number.adjusted()) <= _MAX_EXPONENT:
             return number
     except InvalidOperation:
         pass

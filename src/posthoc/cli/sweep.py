@@ -193,7 +193,8 @@ def _sweep_loras(asked: _Asked) -> dict[str, Any]:
         raise PosthocError(
             f"'{asked.more[0]}' is one too many. Give one folder of LoRAs, and settings by --set."
         )
-    if (metric := flags.pop("metric", "likeness")) != "likeness":
+    metric = flags.pop("metric", "likeness")
+    if metric != "likeness":
         raise PosthocError(f"--metric is {metric}, but the other flags ask to judge LoRAs by their pictures.")
     settings = dict(map(parse_override, flags.pop("changes", ())))
     settings |= {name: flags.pop(name) for name in ("steps", "guidance") if name in flags}

@@ -24,7 +24,8 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 
 def _parse_config(text: str, path: Path) -> dict[str, Any]:
-    if not isinstance(values := parse_yaml(text, path), dict):
+    values = parse_yaml(text, path)
+    if not isinstance(values, dict):
         raise PosthocError(f"{path} should hold keys and values, such as `recipe: digits`.")
     return values
 
@@ -95,7 +96,8 @@ def _layers(path: Path, descendants: tuple[Path, ...] = ()) -> tuple[dict[str, A
     if path.resolve() in descendants or len(descendants) > MAX_DEPTH:
         raise PosthocError(f"{path} is based on itself, through its `recipe` key.")
     values = _read_own(path)
-    if (base := values.pop("recipe", None)) is None:
+    base = values.pop("recipe", None)
+    if base is None:
         return {}, {path: values}
     stored, own = _layers(config_path(str(base), path.parent), (*descendants, path.resolve()))
     # A heading whose keys are all commented out reads as null, and changes nothing.

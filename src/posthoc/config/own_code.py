@@ -47,7 +47,8 @@ def _importing_package() -> str:
 
 
 def _admit(name: str, folders: list[str]) -> ModuleSpec | None:
-    if (spec := PathFinder.find_spec(name, folders)) is None:
+    spec = PathFinder.find_spec(name, folders)
+    if spec is None:
         return None
     if spec.submodule_search_locations:
         # A namespace package would otherwise look for its folders on sys.path again.
@@ -71,7 +72,8 @@ def _allow_siblings(name: str, folders: list[str]) -> None:
 
 def load(name: str, folders: list[str]) -> None:
     """Run the top-level module `name` from `folders`, and put it in `sys.modules`."""
-    if (spec := _admit(name, folders)) is None:
+    spec = _admit(name, folders)
+    if spec is None:
         raise ModuleNotFoundError(f"No module named '{name}'", name=name)
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     try:
@@ -123,12 +125,14 @@ def own_file(module: object) -> Path | None:
 
 def source_digests(module: ModuleType, folders: Sequence[Path]) -> dict[str, str]:
     """Hashes of the user's module and of all that it imports of theirs, also inside functions."""
-    if (path := own_file(module)) is None:
+    path = own_file(module)
+    if path is None:
         return {}
     root = path.parents[module.__name__.count(".") + (path.stem == "__init__")]
     digests, waiting, seen = {}, [module.__name__], set()
     while waiting:
-        if not (name := waiting.pop()) or name in seen:
+        name = waiting.pop()
+        if not name or name in seen:
             continue
         seen.add(name)
         waiting.append(name.rpartition(".")[0])
@@ -143,7 +147,8 @@ def source_digests(module: ModuleType, folders: Sequence[Path]) -> dict[str, str
 
 def _source(name: str, path: Path) -> bytes:
     """The code that runs: a file that is edited after its import counts only once it is imported again."""
-    if (spec := getattr(sys.modules.get(name), "__spec__", None)) is None:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
         return path.read_bytes()
     if path not in _as_imported or _as_imported[path][0] is not spec:
         _as_imported[path] = spec, path.read_bytes()

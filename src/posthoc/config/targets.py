@@ -50,7 +50,8 @@ class Importer:
 
     def find(self, target: str) -> Callable[..., Any]:
         module, name = self._module(target)
-        if not callable(found := getattr(module, name, None)):
+        found = getattr(module, name, None)
+        if not callable(found):
             hint = suggestion(name, dir(module))
             raise PosthocError(f"target '{target}': {module.__name__} has no '{name}'.{hint}")
         return found
@@ -119,7 +120,8 @@ def trusted_importer(targets: Iterable[Target], source: object) -> Importer:
     """An importer for targets that a stored file names, if the user's own configs have named them all."""
     folders: list[Path] = []
     for target in targets:
-        if not (path := _note_path(target)).exists():
+        path = _note_path(target)
+        if not path.exists():
             raise PosthocError(
                 f"{source} is built by '{target.target}', which no config of yours has named with these "
                 "params. posthoc runs no code on a stored file's word. If you have that code and trust it, "

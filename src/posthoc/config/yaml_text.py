@@ -31,7 +31,8 @@ def _check_size(text: str, source: object) -> None:
             sizes[anchor] = values - before
         elif isinstance(event, yaml.AliasEvent):
             values += MAX_VALUES if event.anchor in dict(unfinished) else sizes.get(event.anchor, 0)
-        if (tag := getattr(event, "tag", None)) and tag not in _PLAIN_TAGS:
+        tag = getattr(event, "tag", None)
+        if tag and tag not in _PLAIN_TAGS:
             raise PosthocError(f"{source} has the tag {tag}; a config holds plain values only.")
         values += 1
         if len(unfinished) > MAX_DEPTH:

@@ -113,10 +113,12 @@ class _Workshop:
             for number, rows in enumerate(arrays.values()):
                 if len(rows) != len(piece):
                     raise PosthocError(f"the encoder gave {len(rows)} rows for {len(piece)} items.")
-                (path := self.draft / f"{number}.bin").touch()
+                path = self.draft / f"{number}.bin"
+                path.touch()
                 with path.open("r+b") as file:
                     file.seek(piece.start * rows[0].nbytes)
-                    file.write(data := rows.tobytes())
+                    data = rows.tobytes()
+                    file.write(data)
                 content.update(data)
             shapes = {key: [rows.dtype.str, self.count, *rows.shape[1:]] for key, rows in arrays.items()}
             write_json(self._record(piece), {"arrays": shapes, "checksum": content.hexdigest()})

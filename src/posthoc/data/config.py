@@ -61,7 +61,8 @@ def _parse_resolution(value: Any) -> Any:
 
 
 def _parse_size(value: Any) -> Any:
-    if (size := _parse_resolution(value)) == "native":
+    size = _parse_resolution(value)
+    if size == "native":
         raise ValueError("leave it out to keep the ratio of the files' sizes, or write it like 16 or 36x64.")
     return (size, size) if isinstance(size, int) else size
 

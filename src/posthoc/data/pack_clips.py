@@ -74,7 +74,8 @@ def pack_clips(
         raise PosthocError("JPEG frames have no transparency. Pack them on one colour, data.background.")
     if options.source:
         raise PosthocError("data.source is not packed. For pairs, give --resolution twice.")
-    if (kind := list_path(options, config).kind) != "clips":
+    kind = list_path(options, config).kind
+    if kind != "clips":
         raise PosthocError(
             f"--out is {out}, but for {kind} it should end in .zip. For folders of frames, give --frames."
         )
@@ -194,5 +195,6 @@ def _write(
 
 
 def _jpeg(frame: bytes | Image.Image, preparation: Preparation) -> bytes:
-    from_channels_first(prepared(frame, preparation)).save(file := io.BytesIO(), "JPEG", **_JPEG)
+    file = io.BytesIO()
+    from_channels_first(prepared(frame, preparation)).save(file, "JPEG", **_JPEG)
     return file.getvalue()

@@ -21,7 +21,8 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
     prompts: Any
     if suffix in (".csv", ".tsv", ".jsonl"):
         table = parse_table(text, str(path), _COLUMNS)
-        if not (column := find_column(table.columns, None, _COLUMNS, path)):
+        column = find_column(table.columns, None, _COLUMNS, path)
+        if not column:
             raise PosthocError(f"{path} has no column 'prompt'.")
         if lines := [number for number, row in table.rows if not str(row.get(column) or "").strip()]:
             raise PosthocError(
@@ -38,7 +39,8 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str]:
         prompts = [_unquoted(line.lstrip("\ufeff").strip()) for line in text.split("\n")]
     if not isinstance(prompts, list) or not all(isinstance(prompt, str) for prompt in prompts):
         raise PosthocError(f"{path} should hold a list of prompts, each of them text.")
-    if not (prompts := [prompt.strip() for prompt in prompts if prompt.strip()]):
+    prompts = [prompt.strip() for prompt in prompts if prompt.strip()]
+    if not prompts:
         raise PosthocError(f"{path} has no prompts. Write one on each line.")
     return prompts
 

@@ -36,7 +36,8 @@ class Vae:
         if not (folder / "config.json").is_file():
             raise PosthocError(f"{name} is not a diffusers model folder: it has no config.json.")
         config = read_json(folder / "config.json")
-        if (kind := config.get("_class_name") if isinstance(config, dict) else None) != "AutoencoderKL":
+        kind = config.get("_class_name") if isinstance(config, dict) else None
+        if kind != "AutoencoderKL":
             raise PosthocError(f"{name} is not an AutoencoderKL{f', but a {kind}' if kind else ''}.")
         diffusers = require("diffusers", "diffusers", "Encoding with a VAE")
         model = load_network(diffusers, "AutoencoderKL", folder, f"the VAE in {folder}")

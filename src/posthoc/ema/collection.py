@@ -243,7 +243,8 @@ class SnapshotSet:
         return usable
 
     def ridges(self, sources: Sequence[Snapshot]) -> np.ndarray:
-        if (key := tuple(sources)) not in self._roundings:
+        key = tuple(sources)
+        if key not in self._roundings:
             self._roundings[key] = measure_rounding(sources)
         return np.array([ridge(self._roundings[key], self._dtypes[snapshot]) for snapshot in sources])
 

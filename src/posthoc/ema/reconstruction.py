@@ -91,7 +91,9 @@ class _Job:
 
 
 def _listed(value: T | Sequence[T] | None) -> Sequence[T]:
-    return () if value is None else value if isinstance(value, Sequence) else (value,)
+    if value is None:
+        return ()
+    return value if isinstance(value, Sequence) else (value,)
 
 
 def _dtype_name(dtype: "torch.dtype | str | None", form: str) -> str | None:

@@ -106,7 +106,8 @@ def is_output(path: Path, key: str | None = None) -> bool:
     """Whether posthoc wrote this file or folder as an average. It may raise for one that it did not."""
     if path.is_dir():
         return bool(read_json(path / FOLDER_RECORD)["format"] == RESULT_FORMAT)
-    if (record := stored_record(path, key)) is not None:
+    record = stored_record(path, key)
+    if record is not None:
         return record.get("format") == RESULT_FORMAT
     with path.open("rb") as file:
         return RESULT_FORMAT.encode() in file.read(_HEAD)

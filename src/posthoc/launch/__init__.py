@@ -144,7 +144,8 @@ class Launch:
     def train_and_sweep(self, out: Path | None, show: bool) -> Run:
         with progress.shown(show):
             trainer = self.train(out, TrainingDisplay() if show else None)
-        if (number := trainer.interruptions.signal) == signal.SIGINT:
+        number = trainer.interruptions.signal
+        if number == signal.SIGINT:
             raise KeyboardInterrupt
         if number:
             raise SystemExit(128 + number)

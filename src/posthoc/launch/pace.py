@@ -69,7 +69,8 @@ class Pace(_Speed):
         self._announced = config.train.samples
 
     def __call__(self, trainer: Training) -> None:
-        if (speed := self._measure(trainer.time)) is None or trainer.finished:
+        speed = self._measure(trainer.time)
+        if speed is None or trainer.finished:
             return
         batch, planned = self.config.train.batch, self.config.train.samples
         self.every = max(1, planned // _LOOKS // batch) * batch
@@ -81,7 +82,8 @@ class Pace(_Speed):
         config = self._nearest_to(wanted, trainer.time)
         if config.train.samples > max(wanted, affordable + speed * _SWEEP_GIVES_UP * for_sweep):
             config = _cut_short(config, wanted)
-        if (samples := config.train.samples) == planned:
+        samples = config.train.samples
+        if samples == planned:
             return
         self.config = config
         self._apply(config)

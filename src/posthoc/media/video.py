@@ -65,7 +65,8 @@ def save_video_grid(
             check_layout(segment, "NCTHW")
             segment = first_samples(segment, max_samples, gather)
             found = (*segment.shape[:2], *segment.shape[3:])
-            if found != (shape := shape or found):
+            shape = shape or found
+            if found != shape:
                 raise PosthocError(f"the segment at frame {frames} has (N, C, H, W) = {found}, not {shape}.")
             on_writer(partial(write, tile(segment, rows, padding)))
             frames += segment.shape[2]

@@ -129,7 +129,8 @@ class LatentSpace(nn.Module):
                 f"turning latents into pictures needs their VAE, but {str(error).rstrip('.')}. A copy in a "
                 "folder will do: sample.vae=FOLDER, or for `posthoc sample`, --set vae=FOLDER."
             ) from error
-        if (channels := vae.model.config.latent_channels) != self.shape[0]:
+        channels = vae.model.config.latent_channels
+        if channels != self.shape[0]:
             raise PosthocError(
                 f"{name or self.name} has {channels} latent channels, and the model {self.shape[0]}."
             )

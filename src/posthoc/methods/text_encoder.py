@@ -64,7 +64,8 @@ class TextEncoder:
         self.model, self._tokenizer = parts or _load(name)
         self.model.requires_grad_(False)
         self.width: int = self.model.config.hidden_size
-        if length > (most := getattr(self.model.config, "max_position_embeddings", length)):
+        most = getattr(self.model.config, "max_position_embeddings", length)
+        if length > most:
             raise PosthocError(f"text_length is {length}, and {name} reads at most {most} tokens.")
         self._one = lru_cache(_REMEMBERED)(lambda prompt, device: self.encode([prompt])[0])
 

@@ -21,7 +21,9 @@ _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 def condition_key(batch: Batch) -> ConditionKey | None:
     """Which part of a batch is its condition. A caption says more than a label."""
-    return "caption" if "caption" in batch else "label" if "label" in batch else None
+    if "caption" in batch:
+        return "caption"
+    return "label" if "label" in batch else None
 
 
 def condition_of(batch: Batch, key: ConditionKey | None = None) -> Tensor | None:

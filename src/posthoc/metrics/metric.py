@@ -99,6 +99,7 @@ class PairwiseMetric(Metric):
                 f"'{self.name}' needs the real images' features, and these statistics hold only moments. "
                 "Score by 'frechet', or give the real images."
             )
-        if (fewest := min(len(samples), len(reference.features))) < 2:
+        fewest = min(len(samples), len(reference.features))
+        if fewest < 2:
             return f"'{self.name}' needs at least 2 images on each side, and one has {fewest}."
         return None

@@ -111,7 +111,8 @@ class _RealSide:
         groups, found = self._groups, self._groups.find(condition)
         numbers, counts = found[found >= 0].unique(return_counts=True)
         has_pairs = (counts > 1) & (groups.sizes[numbers] > 1)
-        if (used := int(counts[has_pairs].sum())) < len(features) / 2:
+        used = int(counts[has_pairs].sum())
+        if used < len(features) / 2:
             return None
         total, influence = 0.0, torch.zeros(len(features), dtype=torch.float64)
         for number in numbers[has_pairs].tolist():

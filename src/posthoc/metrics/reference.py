@@ -192,7 +192,8 @@ def stored_reference(path: str, choice: FeatureChoice, samples: Tensor) -> tuple
                 f"{path} was made with {what} {value!r}, and the samples would use {ours!r}. "
                 "Such scores mean nothing: use the same extractor and resizing, or give the reference images."
             )
-    if (ours := extractor(samples[:1]).shape[1]) != width:
+    ours = extractor(samples[:1]).shape[1]
+    if ours != width:
         raise PosthocError(
             f"{path} has {width} features and '{extractor.name}' gives {ours}: another extractor made it."
         )

@@ -24,7 +24,8 @@ class Frechet(Metric):
 
     def small_sample_note(self, samples: Samples, reference: Reference) -> str | None:
         count, width = samples.features.shape
-        if (fewest := min(count, reference.count or count)) > width:
+        fewest = min(count, reference.count or count)
+        if fewest > width:
             return None
         return (
             f"a small sample: {fewest} images for {width} features. The Frechet distance is biased upward, "

@@ -79,7 +79,8 @@ class Curve(Section):
         return cls.parse(record, str(path))
 
     def within(self, calls: int) -> _Row:
-        if not (rows := [row for row in self.curve if row.calls <= calls]):
+        rows = [row for row in self.curve if row.calls <= calls]
+        if not rows:
             raise PosthocError(
                 f"the cheapest setting that the sweep scored costs {self.curve[0].calls} calls. "
                 f"Run `posthoc sweep --calls {calls}` to search at that cost."

@@ -147,7 +147,8 @@ def _within(source: Source, calls: int, device: torch.device) -> Model:
             )
         return model
     curve = Curve.read(RunFolder(source.path).sweep)
-    if (row := curve.within(calls)) is curve.curve[-1]:
+    row = curve.within(calls)
+    if row is curve.curve[-1]:
         return open_source(source)
     run = StoredRun(replace(source, path=source.path / curve.run), (), device)
     return curve.model(row, run, open_base)

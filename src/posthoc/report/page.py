@@ -28,14 +28,17 @@ def _data_url(kind: str, content: bytes) -> str:
 
 def _picture(sample: Tensor, fps: float | None) -> str:
     """An image (C, H, W), or a clip (C, T, H, W) that plays."""
-    if (shrink := -(-max(sample.shape[-2:]) // _LARGEST_EDGE)) > 1:
+    shrink = -(-max(sample.shape[-2:]) // _LARGEST_EDGE)
+    if shrink > 1:
         smaller = F.avg_pool2d(sample.flatten(0, -3).float(), shrink, ceil_mode=True)
         sample = smaller.round().byte().unflatten(0, sample.shape[:-2])
     if sample.ndim == 3:
-        to_pil(sample).save(file := io.BytesIO(), "png")
+        file = io.BytesIO()
+        to_pil(sample).save(file, "png")
         return _data_url("png", file.getvalue())
     with tempfile.TemporaryDirectory() as folder:
-        media.save_video_grid(sample[None], path := Path(folder) / "clip.gif", preview_rate(fps), padding=0)
+        path = Path(folder) / "clip.gif"
+        media.save_video_grid(sample[None], path, preview_rate(fps), padding=0)
         return _data_url("gif", path.read_bytes())
 
 

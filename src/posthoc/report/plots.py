@@ -76,7 +76,8 @@ def _by_calls(record: Record) -> Iterator[Plot]:
 
 
 def _colours(record: Record) -> Iterator[Plot]:
-    if not (colours := record.colour_similarity):
+    colours = record.colour_similarity
+    if not colours:
         return
     axes, lags = new_axes("frames after the first", "colours shared with the first frame"), colours["lags"]
     for side, label, colour in (("real", "real", "0.25"), ("generated", "the winner", "C0")):

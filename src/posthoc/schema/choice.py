@@ -24,7 +24,8 @@ class Choice(Section):
     def _chosen(cls, values: Any, where: str) -> type[Self]:
         if not (isinstance(values, Mapping) and cls.chosen_by in values and cls in cls.choices().values()):
             return cls
-        if (name := str(values[cls.chosen_by])) not in cls.choices():
+        name = str(values[cls.chosen_by])
+        if name not in cls.choices():
             hint = suggestion(name, cls.choices())
             raise PosthocError(f"there is no {_key(where, cls.chosen_by)} '{name}'.{hint}")
         return cls.choices()[name]

@@ -40,11 +40,13 @@ def colours_of_files(
     clips: Dataset, real: Dataset | None, count: int, real_count: int
 ) -> dict[str, Any] | None:
     """The same for stored clips."""
-    if (scored := clips.spec.frames or 0) < 2:
+    scored = clips.spec.frames or 0
+    if scored < 2:
         return None
     ours, theirs = _videos(clips), _videos(real)
     frames = _length(scored, ours, theirs)
-    if (generated := _of_videos(ours, frames, count, "samples")) is None:
+    generated = _of_videos(ours, frames, count, "samples")
+    if generated is None:
         return None
     real_rows = _of_videos(theirs, frames, real_count, "real clips")
     return compare_curves(generated, real_rows) | {"clip_frames": scored}
@@ -85,7 +87,8 @@ def _of_videos(videos: list[Footage], frames: int, count: int, label: str) -> Te
         except Undecodable:  # Damage beyond the frames that the other scores read.
             return torch.full((1, frames), torch.nan)
 
-    if not (numbers := range(len(turns))[:count]):
+    numbers = range(len(turns))[:count]
+    if not numbers:
         return None
     rows = distributed.spread(numbers, lambda one: read(one[0]), 1, f"colours of {label}")
     whole = rows[:, 0].isfinite()

@@ -194,7 +194,8 @@ def _scorers(entrants: Sequence[Entrant], source: str, batch: int | None) -> lis
     scorers: list[Scorer] = []
     first_of_kind: dict[object, Scorer] = {}
     for name, model in entrants:
-        if (kind := _condition_kind(model)) not in first_of_kind:
+        kind = _condition_kind(model)
+        if kind not in first_of_kind:
             first_of_kind[kind] = scorer_for(model, source, batch)
         scorers.append(Scorer(model, first_of_kind[kind].data or first_of_kind[kind].real, batch))
         with _about(name):

@@ -147,7 +147,8 @@ def sample_spec(model: Model) -> DataSpec:
 
 def reading_options(task: Task, spec: DataSpec) -> dict[str, Any]:
     """The `data:` keys that give real pictures the shape of the samples, `spec`."""
-    if isinstance(reader := picture_task(task), HasOwnFiles):
+    reader = picture_task(task)
+    if isinstance(reader, HasOwnFiles):
         return reader.reference_options()
     return {"resolution": (spec.height, spec.width), "channels": spec.channels}
 

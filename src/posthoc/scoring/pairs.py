@@ -74,7 +74,8 @@ class RealPairs:
 
     def caution(self, samples: int) -> str | None:
         """What to keep in mind about a score of so many samples, if anything."""
-        if (count := len(self.items)) >= min(_FEW_PAIRS, samples // DRAWS):
+        count = len(self.items)
+        if count >= min(_FEW_PAIRS, samples // DRAWS):
             return None
         return (
             f"The samples come from only {count} real pair{'s' * (count != 1)}, and the intervals leave out "

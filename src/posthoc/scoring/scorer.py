@@ -267,7 +267,8 @@ class Scorer:
 
     def losses(self, model: Model, draws: Sequence[int]) -> Tensor:
         """The loss of each numbered draw of a held-out item and its noise."""
-        if (items := self.held_out) is None:
+        items = self.held_out
+        if items is None:
             raise PosthocError(
                 "there is no held-out loss here: it needs data.holdout and a task that has one."
             )

@@ -103,7 +103,8 @@ class Search:
                 if level < (best.calls or 0):
                     leader = self.race(entrants, size, min(self.spent + share, limit))
                     roles[Role(RoleKind.FINALIST, f"best at {format_calls(level)}")] = leader
-            if (refined := self._with_groups(best, size)) != best:
+            refined = self._with_groups(best, size)
+            if refined != best:
                 roles[Role(RoleKind.CAUTIOUS, "per group")] = refined
         baselines = self.space.baselines
         return Shortlist(
@@ -180,7 +181,8 @@ class Search:
         budget, refining = self.budget, 2 * len(self.space.groups)
         count = max(_FEWEST_TRIALS, _TRIALS_AN_AXIS * sum(axis.is_free for axis in self.space.axes))
         whole_budget = budget.total // (budget.most or budget.total) - refining
-        if (grid := self.space.grid(2 * max(count, whole_budget))) is not None:
+        grid = self.space.grid(2 * max(count, whole_budget))
+        if grid is not None:
             distinct = len(set(map(self.space.candidate, grid)) - {None})
             count = max(distinct, 1) if distinct <= max(count, whole_budget) else count
         if budget.most and count <= whole_budget:
@@ -206,7 +208,8 @@ class Search:
             while self.values and (left := count - len(self.values)) > 0 and not self.budget.expired():
                 wanted = list(islice(costs, min(batch, left)))
                 # Rank 0 proposes for all, since ranks could differ in the last digit.
-                if not (found := distributed.on_rank0(partial(self._proposed, wanted, size))):
+                found = distributed.on_rank0(partial(self._proposed, wanted, size))
+                if not found:
                     break
                 turn, batches = 1 + batches // _BATCHES_A_TURN, batches + 1
                 self._try(dict(zip(map(self._made, found), found, strict=True)), size, turn)
@@ -296,7 +299,8 @@ class Search:
         for group in self.space.groups:
             points = [replace(best.point, groups=(*best.point.groups, (group, std))) for std in others]
             if self.spent + size * len(points) <= self.budget.total:
-                self.score(rivals := [replace(best, point=point) for point in points], size)
+                rivals = [replace(best, point=point) for point in points]
+                self.score(rivals, size)
                 best = self.ranked(size, [best, *rivals])[0]
         return best
 

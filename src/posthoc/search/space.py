@@ -105,13 +105,15 @@ class Axis:
         return self.place(lowest), self.place(highest)
 
     def place(self, value: Any) -> float:
-        if not isinstance(span := self.values, Range):
+        span = self.values
+        if not isinstance(span, Range):
             return span.index(value) / max(len(span) - 1, 1)
         scale = math.log if span.log else float
         return (scale(value) - scale(span.low)) / (scale(span.high) - scale(span.low))
 
     def value(self, place: float) -> Any:
-        if not isinstance(span := self.values, Range):
+        span = self.values
+        if not isinstance(span, Range):
             return span[round(min(max(place, 0), 1) * (len(span) - 1))]
         if span.log:
             exact = span.low * (span.high / span.low) ** place
@@ -140,7 +142,9 @@ class Axis:
         if not (self.is_free and self.is_ordered):
             return None
         lowest, highest = map(self.value, self.reach)
-        return "lowest" if value == lowest else "highest" if value == highest else None
+        if value == lowest:
+            return "lowest"
+        return "highest" if value == highest else None
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,8 @@ def download(url: str, path: str | os.PathLike[str]) -> Path:
                         work.advance(file.write(chunk))
         except (OSError, HTTPException, ValueError) as error:
             raise PosthocError(f"could not download {url}: {error}.") from error
-        if (size := unfinished.stat().st_size) < expected:
+        size = unfinished.stat().st_size
+        if size < expected:
             raise PosthocError(f"the download of {url} broke off after {size:,} of {expected:,} bytes.")
     return Path(path)
 
@@ -84,7 +85,8 @@ def remote_names(values: Any) -> set[str]:
         return set()
     if is_url(values):
         return {str(values)}
-    return {match["repository"]} if (match := _HUB_NAME.fullmatch(values)) else set()
+    match = _HUB_NAME.fullmatch(values)
+    return {match["repository"]} if match else set()
 
 
 def hold(names: Iterable[str], source: object) -> None:
@@ -190,7 +192,8 @@ def _cached(hub: ModuleType, repository: dict[str, Any], wanted: list[str]) -> P
 
 
 def _parts(name: str) -> re.Match[str]:
-    if not (match := _HUB_NAME.fullmatch(name)):
+    match = _HUB_NAME.fullmatch(name)
+    if not match:
         raise PosthocError(f"{name} is not a Hub name. Write it like owner/repository[@revision][/path].")
     return match
 
@@ -252,7 +255,8 @@ def file_of(source: str, name: str) -> Path:
         from huggingface_hub import try_to_load_from_cache
 
         with suppress(ValueError):  # `from_hub` says what is wrong with the name.
-            if isinstance(cached := try_to_load_from_cache(source, name), str):
+            cached = try_to_load_from_cache(source, name)
+            if isinstance(cached, str):
                 return Path(cached)
         folder = from_hub(f"hf://{source.removeprefix('hf://')}", only=[name])
     if not (folder / name).is_file():

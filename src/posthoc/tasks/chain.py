@@ -25,7 +25,8 @@ def check_link(first: Task, settings: Any, second: Task) -> None:
         )
     spec = first.spec
     made = _described(picture_shape(first, settings) or (spec.channels, spec.height, spec.width), first)
-    if made != (taken := _described(second.source_shape, second)):
+    taken = _described(second.source_shape, second)
+    if made != taken:
         raise PosthocError(f"the first model makes {made}, and the second takes {taken}.")
     if second.spec.frames and not isinstance(second, FollowsClips):
         raise PosthocError("the second model cannot follow another's clips.")

@@ -44,6 +44,7 @@ def interpolated(task: Task, seeds: Sequence[int], condition: Batch, between: in
     }
     noise = condition["start"] if "start" in condition else start_noise(task, seeds).cpu()
     path["start"] = slerp(noise[before], noise[after], share)
-    if (labels := label_vectors(task.spec, condition, len(seeds), share.device)) is not None:
+    labels = label_vectors(task.spec, condition, len(seeds), share.device)
+    if labels is not None:
         path["label"] = torch.lerp(labels[before], labels[after], share[:, None])
     return [seeds[place] for place in nearer], path

@@ -82,7 +82,8 @@ def _files(folder: Any, suffixes: Collection[str] = IMAGE_SUFFIXES) -> list[Path
     except OSError as error:
         raise PosthocError(f"cannot read {folder}: {error.strerror}.") from None
     paths = [path for path in paths if not path.name.startswith(".")]
-    if not (files := [path for path in paths if path.suffix.lower() in suffixes]):
+    files = [path for path in paths if path.suffix.lower() in suffixes]
+    if not files:
         raise PosthocError(
             f"there are no {'images' if suffixes is IMAGE_SUFFIXES else 'videos'} directly in {folder}."
         )
@@ -100,7 +101,8 @@ def of_each_seed(given: Any, seeds: Sequence[int], kind: str) -> list[Picture]:
         return [files[seed % len(files)] for seed in seeds]
     single = not isinstance(given, list | tuple)
     if isinstance(given, Tensor):
-        single = given.ndim <= (4 if kind == "clip" else 2 if given.dtype == torch.bool else 3)
+        picture_axes = 2 if given.dtype == torch.bool else 3
+        single = given.ndim <= (4 if kind == "clip" else picture_axes)
     if single:
         return [given] * len(seeds)
     if len(given) != len(seeds):
@@ -184,7 +186,8 @@ def _sources(task: Task, seeds: Sequence[int], image: Pictures | None) -> Tensor
             "posthoc sample FIRST --then THIS."
         )
     pictures = of_each_seed(image, seeds, kind)
-    if isinstance(reader := picture_task(task), ReadsSources):
+    reader = picture_task(task)
+    if isinstance(reader, ReadsSources):
         return reader.read_sources(pictures)
     sources, sizes = stacked(pictures, Preparation(*task.source_shape))
     _check_not_shrunk(task, pictures, sizes)
@@ -243,7 +246,8 @@ def start_condition(
         return condition | {"source": _sources(task, seeds, image)}
     if image is None and mask is None and strength is None:
         return condition
-    if (shape := picture_shape(task, settings)) is None:
+    shape = picture_shape(task, settings)
+    if shape is None:
         raise PosthocError("this kind of model cannot start from an image.")
     if image is None:
         raise PosthocError(f"a {'strength' if mask is None else 'mask'} needs the image that it belongs to.")

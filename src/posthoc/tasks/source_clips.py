@@ -24,7 +24,8 @@ def read_clips(clips: Sequence[Picture], shape: tuple[int, int, int]) -> Tensor:
     lengths = [clip.shape[1] for clip in read.values()]
     if len(read) == 1:
         return read[id(clips[0])].expand(len(clips), -1, -1, -1, -1)
-    if (frames := min(lengths)) < max(lengths):
+    frames = min(lengths)
+    if frames < max(lengths):
         warn(
             f"the clips have {frames:,} to {max(lengths):,} frames, and all are cut to the shortest. "
             "Give one at a time to keep them whole."

@@ -40,7 +40,8 @@ class Meter:
         """Each name's weighted sum and total weight, as their means over ranks, in one exchange."""
         for name in list(self._pending):
             self._fold(name)
-        if not (names := sorted(self._sums)):
+        names = sorted(self._sums)
+        if not names:
             return {}
         means = distributed.mean(torch.stack([self._sums[name] for name in names]))
         return dict(zip(names, means.tolist(), strict=True))

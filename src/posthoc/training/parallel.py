@@ -25,7 +25,8 @@ def total_norm(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         return torch.stack(torch._foreach_norm(parts)).float().norm()
 
     unsharded = norm([tensor for tensor in tensors if not is_sharded(tensor)])
-    if not (shards := [local_part(tensor) for tensor in tensors if is_sharded(tensor)]):
+    shards = [local_part(tensor) for tensor in tensors if is_sharded(tensor)]
+    if not shards:
         return unsharded
     return (distributed.total(norm(shards).square()) + unsharded.square()).sqrt()
 

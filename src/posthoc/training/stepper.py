@@ -165,7 +165,8 @@ class Stepper:
 
     def check_health(self, time: int) -> None:
         for name, guard in self.guards.items():
-            if (count := int(guard.skipped_in_a_row)) >= self.config.max_skipped:
+            count = int(guard.skipped_in_a_row)
+            if count >= self.config.max_skipped:
                 raise PosthocError(
                     f"the gradients of '{name}' were not finite for {count} steps in a row, up to sample "
                     f"{time:,}. The checkpoints are untouched. Check the data, the learning rate and "

@@ -18,7 +18,8 @@ class Chunk:
 
     @property
     def entry(self) -> Any:
-        if callable(stored := self.stored):
+        stored = self.stored
+        if callable(stored):
             stored = self.stored = stored()
         return stored
 

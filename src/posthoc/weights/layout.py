@@ -157,7 +157,8 @@ class Files:
             into[:] = source[position : position + len(into)]
         else:
             while into:
-                if not (count := self._read_at(source, position, into)):
+                count = self._read_at(source, position, into)
+                if not count:
                     raise DamagedFile(source, "it is cut short")
                 into, position = into[count:], position + count
 

@@ -115,7 +115,8 @@ def realised(value: Any, seen: dict[int, Any] | None = None) -> Any:
         from posthoc.weights.entries import read_entries
 
         return read_entries({"": value})[""]
-    if (converted := as_numpy(value)) is not value:
+    converted = as_numpy(value)
+    if converted is not value:
         return converted
     if isinstance(value, dict) and (len(value) or not isinstance(value, Inert)):
         mapping = seen[id(value)] = {}

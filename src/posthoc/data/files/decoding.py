@@ -77,7 +77,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     except UnidentifiedImageError:
         if data.startswith(b"version https://git-lfs"):
             raise Unusable("is a Git LFS pointer, not the image; run `git lfs pull`") from None
-        if (is_heic := data[4:12] in _HEIC_BRANDS) or data.startswith(_JPEG_XL):
+        is_heic = data[4:12] in _HEIC_BRANDS
+        if is_heic or data.startswith(_JPEG_XL):
             kind, suffix = ("HEIC", "heic") if is_heic else ("JPEG XL", "jxl")
             raise Unusable(
                 f"is a {kind} picture, which is not read. Convert it to JPEG or PNG, "

@@ -64,7 +64,8 @@ class Tar(Store):
                 check_member_count(count, self.path)
                 if member.size < 0:
                     raise EOFError("a member has a negative size")
-                if (name := inside_name(member.name)) is None:
+                name = inside_name(member.name)
+                if name is None:
                     self._unusable(self.where(member.name), "points outside the data set")
                 elif member.isdir():
                     continue

@@ -115,7 +115,8 @@ class Folder(Store):
 
     def _walk(self, prefix: str, above: frozenset[str]) -> None:
         folder = self.where(prefix.rstrip("/"))
-        if (real := os.path.realpath(folder)) in above:
+        real = os.path.realpath(folder)
+        if real in above:
             self.skipped[prefix.rstrip("/")] = "a link to a folder that holds it"
             return
         try:
@@ -165,7 +166,8 @@ class Zip(Store):
             ) from None
         check_member_count(len(members), path)
         for member in members:
-            if (name := inside_name(member.filename)) is None:
+            name = inside_name(member.filename)
+            if name is None:
                 self._unusable(self.where(member.filename), "points outside the data set")
             elif name and not member.filename.endswith(("/", "\\")):
                 if name in self._members:

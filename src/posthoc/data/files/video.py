@@ -71,7 +71,8 @@ def _pixel_aspect(stream: Any, square: bool) -> Fraction:
 def _upright(frame: Any, aspect: Fraction) -> Image.Image:
     """As a player shows it."""
     pixels = frame.to_ndarray(format="rgb24")
-    if (width := max(1, round(frame.width * aspect))) != frame.width:
+    width = max(1, round(frame.width * aspect))
+    if width != frame.width:
         check_pixels(width, frame.height)
         pixels = np.asarray(Image.fromarray(pixels).resize((width, frame.height), Image.Resampling.LANCZOS))
     return Image.fromarray(np.rot90(pixels, round(frame.rotation / 90)))
@@ -99,7 +100,8 @@ def describe_video(
         count, rate = len(times), _rate(stream, times)
     with _opened(store, name) as (container, stream):
         frames, aspect = container.decode(stream), _pixel_aspect(stream, square)
-        if (first := next(frames, None)) is None:
+        first = next(frames, None)
+        if first is None:
             raise Unusable("has no frames")
         width, height = _upright(first, aspect).size
         found = {
@@ -133,12 +135,14 @@ def read_frames(store: Store, name: str, numbers: Sequence[int], square: bool) -
                     break  # This format cannot seek exactly; count from the start instead.
                 if frame.pts == times[numbers[done]]:
                     yield _upright(frame, _pixel_aspect(stream, square))
-                    if (done := done + 1) == len(numbers):
+                    done = done + 1
+                    if done == len(numbers):
                         return
     with _opened(store, name) as (container, stream):
         for number, frame in enumerate(container.decode(stream)):
             if number == numbers[done]:
                 yield _upright(frame, _pixel_aspect(stream, square))
-                if (done := done + 1) == len(numbers):
+                done = done + 1
+                if done == len(numbers):
                     return
     raise Unusable(f"ends before frame {numbers[done]}")

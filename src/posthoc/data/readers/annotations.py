@@ -163,7 +163,8 @@ class Annotations:
                 taken.append(part)
                 if text := self.texts.read(self.store, part, MAX_CAPTION_BYTES).strip():
                     values[name] = text
-        if (column := asked[0] or asked[1]) and ".json" not in map(suffix_of, parts):
+        column = asked[0] or asked[1]
+        if column and ".json" not in map(suffix_of, parts):
             raise PosthocError(
                 f"it has no part '{column}'.{suggestion(column, (key_and_part(p)[1] for p in parts))}"
             )
@@ -179,7 +180,8 @@ class Annotations:
         text = self.texts.read(self.store, sidecar, MAX_CAPTION_BYTES).strip()
         row = {"cls" if suffix == ".cls" else "txt": text or None}
         if is_json := suffix == ".json":
-            row = record if isinstance(record := parse_json(text, where), dict) else {}
+            record = parse_json(text, where)
+            row = record if isinstance(record, dict) else {}
         caption = find_column(row, caption_key if is_json else None, CAPTION_COLUMNS, where)
         label = find_column(row, label_key if is_json else None, LABEL_COLUMNS, where)
         if caption and (words := as_caption(row[caption])) and (name not in self.captions or caption_key):

@@ -148,7 +148,8 @@ def parse_idx(file: IO[bytes] | gzip.GzipFile, name: object) -> np.ndarray:
     magic = file.read(4)
     if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES or not 1 <= magic[3] <= 4:
         raise PosthocError(f"{name} is not an IDX file.")
-    if len(sides := file.read(4 * magic[3])) < 4 * magic[3]:
+    sides = file.read(4 * magic[3])
+    if len(sides) < 4 * magic[3]:
         raise PosthocError(f"{name} is truncated inside its header.")
     shape, dtype = struct.unpack(f">{magic[3]}I", sides), np.dtype(_IDX_TYPES[magic[2]])
     size = math.prod(shape) * dtype.itemsize
@@ -254,7 +255,8 @@ def _list_npz(path: Path, split: str | None) -> Listing:
             unread = dict(members)
 
             def first(keys: Sequence[str]) -> Any:
-                if (member := next((unread.pop(key) for key in keys if key in unread), None)) is None:
+                member = next((unread.pop(key) for key in keys if key in unread), None)
+                if member is None:
                     return None
                 if member.file_size > MAX_ARRAY_BYTES:
                     raise ValueError(f"is past the limit of {MAX_ARRAY_BYTES:,} bytes; save it as .npy")

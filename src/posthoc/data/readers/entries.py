@@ -54,7 +54,8 @@ def table_entries(
     where = store.where(name)
     anchors = [options.image_column] if options.image_column else _FILE_COLUMNS
     table = parse_table(texts.read(store, name), where, anchors)
-    if not (file := find_column(table.columns, options.image_column, _FILE_COLUMNS, where)):
+    file = find_column(table.columns, options.image_column, _FILE_COLUMNS, where)
+    if not file:
         raise PosthocError(f"{where} has no column 'file_name'.")
     caption = find_column(table.columns, options.caption_column, CAPTION_COLUMNS, where) or ""
     label = find_column(table.columns, options.label_column, LABEL_COLUMNS, where) or ""
@@ -99,6 +100,7 @@ def edm2_entries(store: Store, name: str, texts: Texts) -> tuple[list[Mention], 
     classes: Any = []
     if "posthoc" in document:
         check_format(document["posthoc"], PACK_FORMAT, PACK_VERSION, where)
-        if not isinstance(classes := document["posthoc"].get("classes"), list):
+        classes = document["posthoc"].get("classes")
+        if not isinstance(classes, list):
             raise PosthocError(f"{where} has no list of class names.")
     return [Mention(name, written, label=label) for written, label in pairs or ()], list(map(str, classes))

@@ -41,7 +41,8 @@ def list_frame_zips(store: Store, options: SetConfig, texts: Texts) -> Listing:
     for index in (name for name in store.names if name.rpartition("/")[2].lower() == INDEX):
         folder = index[: -len(INDEX)]
         _add_clips(listing, index, texts.json(store, index), members)
-        if (own := folder + RECORD) in members:
+        own = folder + RECORD
+        if own in members:
             document = texts.json(store, own)
             check_format(document, CLIPS_FORMAT, CLIPS_VERSION, store.where(own))
             records[folder] = ClipRecord.parse(document, store.where(own))
@@ -77,7 +78,8 @@ def _annotate(listing: Listing, records: dict[str, ClipRecord], options: SetConf
     if any(clip.caption for clip in clips.values()):
         listing.captions = [clip.caption for clip in clips.values()]
     if records and options.reads_labels:
-        if len(classes := {record.classes for record in records.values()}) > 1:
+        classes = {record.classes for record in records.values()}
+        if len(classes) > 1:
             raise PosthocError(
                 f"the archives of {listing.origin} have different classes, so they are not of one pack. "
                 "Pack their videos together, or set data.labels=false."

@@ -93,7 +93,8 @@ class Listing:
 
     def _set_numbers(self, numbers: list[int], classes: Sequence[str]) -> None:
         limit = len(classes) or MAX_CLASSES
-        if (wrong := next((n for n in numbers if not 0 <= n < limit), None)) is not None:
+        wrong = next((n for n in numbers if not 0 <= n < limit), None)
+        if wrong is not None:
             raise PosthocError(f"{self.origin} has the label {wrong}; classes count from 0 to {limit - 1:,}.")
         self.labels = np.array(numbers, dtype=np.int64)
         self.classes = tuple(classes) or tuple(map(str, range(max(numbers) + 1)))

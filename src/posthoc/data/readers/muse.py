@@ -23,7 +23,8 @@ _NARROWEST = 8
 
 def _edge(count: int) -> int:
     """The side of a square grid of `count` tokens, or 0 if there is none."""
-    return edge if (edge := math.isqrt(max(count, 0))) ** 2 == count else 0
+    edge = math.isqrt(max(count, 0))
+    return edge if edge**2 == count else 0
 
 
 def _listing(origin: object, names: Sequence[str], rows: np.ndarray) -> Listing:
@@ -38,7 +39,8 @@ def is_token_array(array: np.ndarray) -> bool:
 
 
 def list_token_array(origin: object, array: np.ndarray) -> Listing:
-    if (lowest := array.min()) < 0:
+    lowest = array.min()
+    if lowest < 0:
         raise PosthocError(f"{origin} holds {lowest}, and labels and tokens count from 0.")
     listing = _listing(origin, list(map(str, range(len(array)))), array[:, 1:])
     listing.set_labels(array[:, 0].tolist())
@@ -70,7 +72,8 @@ def read_text_features(store: Store, name: str) -> np.ndarray:
 def _feature_size(store: Store, texts: Sequence[str]) -> int | None:
     """The size of each member in `texts`, if the first that could be features is no caption."""
     for name in texts[:100]:
-        if (size := store.size(name)) % _FEATURE_BYTES == 0 and size >= _NARROWEST * _FEATURE_BYTES:
+        size = store.size(name)
+        if size % _FEATURE_BYTES == 0 and size >= _NARROWEST * _FEATURE_BYTES:
             text = store.read(name).decode(errors="replace")
             return size if "\0" in text or "\ufffd" in text else None
     return None

@@ -29,7 +29,8 @@ def _numbered(store: Store) -> tuple[Folders, Folders]:
     maps: Folders = defaultdict(dict)
     for name in store.names:
         folder, _, base = name.rpartition("/")
-        if (found := _NUMBERED.fullmatch(base)) and suffix_of(base) in IMAGE_SUFFIXES:
+        found = _NUMBERED.fullmatch(base)
+        if found and suffix_of(base) in IMAGE_SUFFIXES:
             (maps if found[1] else views)[folder].setdefault(int(found[2]), name)
     return dict(views), dict(maps)
 

@@ -67,7 +67,8 @@ def keep_subset(store: Folder, options: SetConfig) -> SetConfig:
     if len(configs) < 2 and not options.subset:
         return options
     defaults = [name for name, config in configs.items() if config.get("default") is True]
-    if (chosen := options.subset or next(iter(defaults), "default")) not in configs:
+    chosen = options.subset or next(iter(defaults), "default")
+    if chosen not in configs:
         fault = f"no subset '{chosen}'" if options.subset else "several subsets, and no default"
         hint = suggestion(options.subset or "", configs) or " Its README.md declares none."
         raise PosthocError(f"{store.path} has {fault}: set data.subset.{hint}")

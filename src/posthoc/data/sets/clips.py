@@ -110,7 +110,8 @@ class Footage(NamedTuple):
     @property
     def frames(self) -> int:
         """The longest clip that it holds."""
-        if isinstance(clips := self.dataset, Clips):
+        clips = self.dataset
+        if isinstance(clips, Clips):
             return (int(clips.lengths[self.item]) - 1) // clips.spacing[0] + 1
         return self.dataset.spec.frames or 0
 

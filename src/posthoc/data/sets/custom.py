@@ -74,7 +74,8 @@ class _Reader:
         options, caption = self.options, None
         label: Any = None
         if isinstance(item, Mapping):
-            if not (key := find_column(item, options.image_column, _IMAGE_KEYS, self.name)):
+            key = find_column(item, options.image_column, _IMAGE_KEYS, self.name)
+            if not key:
                 raise PosthocError(f"item {index} of {self.name} has no 'image', only {', '.join(item)}.")
             label = item.get(find_column(item, options.label_column, LABEL_COLUMNS, self.name))
             caption = item.get(find_column(item, options.caption_column, CAPTION_COLUMNS, self.name))
@@ -190,7 +191,8 @@ def _shape(probes: list[_Item], config: DataConfig, like: Dataset | None, name: 
         return channels, config.resolution, config.resolution
     if isinstance(config.resolution, tuple):
         return channels, *config.resolution
-    if len(sizes := {item.pixels.shape[-2:] for item in probes}) > 1:
+    sizes = {item.pixels.shape[-2:] for item in probes}
+    if len(sizes) > 1:
         raise PosthocError(f"the images of {name} differ in size. Set data.resolution.")
     height, width = sizes.pop()
     return channels, height, width

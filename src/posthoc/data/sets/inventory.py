@@ -128,7 +128,8 @@ def _drop_short_clips(listing: Listing, found: Survey, frames: int | None, spaci
 
 def _drop_odd_latents(found: Survey) -> None:
     shapes = found.facts[["depth", "height", "width"]]
-    if (whole := shapes["depth"] > 0).any():
+    whole = shapes["depth"] > 0
+    if whole.any():
         distinct, counts = np.unique(shapes[whole], return_counts=True)
         usual = distinct[counts.argmax()]
         for index in np.flatnonzero(shapes != usual).tolist():

@@ -79,7 +79,8 @@ class Objects(Listed):
 
     def _axes(self) -> Tensor:
         maps = torch.stack([self._tiles(index)[:, 1] for index in range(min(len(self), _MEASURED))])
-        if (axes := sheets.measured_axes(maps)) is None:
+        axes = sheets.measured_axes(maps)
+        if axes is None:
             warn(
                 f"the colours of the maps in {self.listing.origin} do not follow the views' axes, so they "
                 "may be rotated wrongly for another reference. data.references=[0] rotates nothing."

@@ -102,7 +102,8 @@ def _by_name(
     source_rows = {place: row for row, place in enumerate(sources.usable.tolist())}
     rows = []
     for row, place in enumerate(targets.usable.tolist()):
-        if len(own := found[place]) != 1:
+        own = found[place]
+        if len(own) != 1:
             several = " and ".join(theirs.where(theirs.names[other]) for other in own[:2])
             reason = f"has several sources, {several}" if own else lacking
             findings.unusable(ours.where(ours.names[place]), reason)

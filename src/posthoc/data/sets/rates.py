@@ -34,7 +34,8 @@ def clip_rates(inventory: Inventory) -> list[float]:
 
 def frame_rate(clips: Iterable[float]) -> tuple[float | None, list[str]]:
     """The median of these rates, and a warning if they differ."""
-    if not (rates := list(clips)):
+    rates = list(clips)
+    if not rates:
         return None, []
     chosen = max(median_low(rates), SLOWEST_FPS)
     if not differ(min(rates), max(rates)):

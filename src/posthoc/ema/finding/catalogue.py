@@ -102,7 +102,8 @@ def _open_file(path: Path, name: Name, options: ReadOptions) -> Snapshot | Found
     file = TensorFile(path, contents.kind, contents.sets.get("", {}), contents.metadata)
     if record := record_of(file):
         return LeftOut(path, _AN_OUTPUT, True) if record["format"] == RESULT_FORMAT else own_snapshot(file)
-    if (match := EMA_PYTORCH_NAME.fullmatch(path.name)) and "initted" in file.entries:
+    match = EMA_PYTORCH_NAME.fullmatch(path.name)
+    if match and "initted" in file.entries:
         return foreign.ema_pytorch_snapshot(file, int(match[1]), int(match[2]), options)
     if not contents.sets and (path.suffix == ".pkl" or not name.numbered):
         return LeftOut(path, "it holds no named tensors", expected=True)
@@ -143,7 +144,8 @@ def _groups(found: list[Found], prefix: str | None) -> dict[str, list[Found]]:
     if prefix and prefix not in groups:  # The start of file names also chooses a run.
         starts = tuple(prefix + separator for separator in SEPARATORS)
         starts += (prefix,) if prefix.lower().endswith(("epoch", "ep")) else ()
-        if len(chosen := group([item for item in found if item.path.name.startswith(starts)])) == 1:
+        chosen = group([item for item in found if item.path.name.startswith(starts)])
+        if len(chosen) == 1:
             return {prefix: chosen.popitem()[1]}
     return groups
 

@@ -85,7 +85,8 @@ def group(everything: list[Found], chosen: str | None = None) -> Runs:
     if chosen not in runs:
         _join_singles(runs)
     for run in [run for run in runs if run != chosen]:
-        if (owner := _owner_run(run, runs[run], runs)) is not None:
+        owner = _owner_run(run, runs[run], runs)
+        if owner is not None:
             for found in runs[run]:
                 found.name.variant = ""
             runs[owner] += runs.pop(run)

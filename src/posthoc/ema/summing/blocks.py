@@ -93,7 +93,8 @@ class Scratch:
         self, role: str, rows: int, width: int, dtype: np.dtype, *, padded: bool = False
     ) -> np.ndarray:
         request = rows, width, dtype, padded
-        if (latest := self._latest.get(role)) and latest[0] == request:
+        latest = self._latest.get(role)
+        if latest and latest[0] == request:
             return latest[1]
         stride = 256 * math.ceil(width / 256) + _PADDING if padded else width
         size = rows * stride * dtype.itemsize

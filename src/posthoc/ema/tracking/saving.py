@@ -82,7 +82,8 @@ class PendingSnapshots:
     def _make_way(self, folder: Path, records: dict[Path, dict[str, Any]]) -> None:
         """Refuse another run's folder, and set aside what this run wrote before it went back in time."""
         history, now = self.history, self.samples
-        if not (times := snapshot_times(folder, self.prefix)):
+        times = snapshot_times(folder, self.prefix)
+        if not times:
             return
         run = next((found for path in sorted(times) if (found := _record(path).get("run"))), history.run)
         if run != history.run and not history.continues(str(run)):

@@ -31,7 +31,8 @@ class Slot:
 
     def as_whole(self, part: Tensor) -> Tensor:
         """`part`, shaped like this rank's share, as a DTensor if the model's tensor is one."""
-        if (shard := self.shard) is None:
+        shard = self.shard
+        if shard is None:
             return part
         return type(shard.data).from_local(
             part.to(shard.device),
@@ -83,7 +84,8 @@ def check_whole(name: str, tensor: Tensor) -> None:
 
 def reshard(model: nn.Module) -> None:
     """Drop FSDP2's gathered copies, which would hide the shards or outlive a change to them."""
-    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is not None:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is not None:
         for module in model.modules():
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
@@ -145,7 +147,8 @@ class Tracked:
         check_whole(name, tensor)
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise PosthocError(f"'{name}' has no values yet. Initialise the model, then make the Averager.")
-        if (first := self._names.setdefault(id(tensor), name)) != name:
+        first = self._names.setdefault(id(tensor), name)
+        if first != name:
             self.aliases[name] = first
         else:
             slots.append(Slot(name, registry, key, tensor if is_sharded(tensor) else None))

@@ -47,7 +47,8 @@ class UNetShape(Section):
 
     @model_validator(mode="after")
     def _buildable(self) -> Self:
-        if (widest := self.channels * max(self.multipliers)) > MAX_WIDTH:
+        widest = self.channels * max(self.multipliers)
+        if widest > MAX_WIDTH:
             raise ValueError(
                 f"channels times multipliers reaches {widest:,}, and the limit is {MAX_WIDTH:,}."
             )

@@ -260,7 +260,8 @@ class Distill(Task, DrawsFromNoise, HasTeacher, SizedBySettings):
         """The best setting that the teacher's sweep found at the student's calls, or else a sound one."""
         sigmas = self.known.sigmas
         with suppress(PosthocError):
-            if (swept := self._open_model(self.model.teacher, calls=len(sigmas))).calls == len(sigmas):
+            swept = self._open_model(self.model.teacher, calls=len(sigmas))
+            if swept.calls == len(sigmas):
                 return swept
         lowest = {"sigma_min": sigmas[-1]} if len(sigmas) > 1 else {}
         # Heun's two calls a step are wasted on so few.

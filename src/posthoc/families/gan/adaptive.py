@@ -42,7 +42,9 @@ class AdaptiveConfig(Section):
 
 
 def _switched(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
+    if isinstance(value, bool):
+        return {} if value else None
+    return value
 
 
 Adaptive = Annotated[AdaptiveConfig | None, BeforeValidator(_switched)]

@@ -69,7 +69,8 @@ def _renamed(checkpoint: Tensors, inward: int, codes: int) -> Tensors:
 
 def _text_settings(checkpoint: Tensors, path: Path, given: Companions) -> dict[str, Any]:
     width = checkpoint["context_embed.weight"].shape[1]
-    if not (encoder := given.text_encoder or _PUBLISHED_TEXT.get(width)):
+    encoder = given.text_encoder or _PUBLISHED_TEXT.get(width)
+    if not encoder:
         raise PosthocError(
             f"{path} reads text features of width {width}, and does not say whose. "
             "Name the encoder with posthoc convert --text-encoder."
@@ -100,7 +101,8 @@ def import_muse(checkpoint: Tensors, path: Path, tokenizer: Autoencoder, given: 
     # A class takes one position before the square of image tokens.
     has_classes = positions == edge**2 + 1
     classes = _count_classes(vocabulary, codes, has_classes, path)
-    if not (heads := given.heads or _PUBLISHED_HEADS.get(width)):
+    heads = given.heads or _PUBLISHED_HEADS.get(width)
+    if not heads:
         raise PosthocError(f"{path} does not say how many heads it has. Give posthoc convert --heads.")
     inward = sum(bool(re.fullmatch(r"in_blocks\.\d+\.norm1\.weight", name)) for name in checkpoint)
     model = {"width": width, "depth": 2 * inward, "heads": heads}

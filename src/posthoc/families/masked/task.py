@@ -79,7 +79,9 @@ class MaskedFacts(Section):
 
 def _condition_of(model: MaskedConfig, spec: DataSpec) -> Condition:
     if model.condition == "auto":
-        return "text" if spec.captioned else "class" if spec.classes else "none"
+        if spec.captioned:
+            return "text"
+        return "class" if spec.classes else "none"
     if model.condition == "text" and not spec.captioned:
         raise PosthocError("model.condition is text, but the data has no captions. Set data.captions.")
     if model.condition == "class" and not spec.classes:
@@ -88,7 +90,8 @@ def _condition_of(model: MaskedConfig, spec: DataSpec) -> Condition:
 
 
 def _open_tokenizer(setup: Setup) -> Autoencoder:
-    if (name := setup.model.tokenizer) is None:
+    name = setup.model.tokenizer
+    if name is None:
         raise PosthocError(
             "'model.tokenizer' is not set. Train one with `posthoc train tokenizer` and give its folder as "
             "model.tokenizer=FOLDER, or name a diffusers VQModel or a VQGAN checkpoint."

@@ -87,7 +87,8 @@ def _open_muse(tensors: Tensors, source: Source) -> Model:
 
 
 def _open_adapter(tensors: Tensors, source: Source) -> Model:
-    if (name := source.companions.base) is None:
+    name = source.companions.base
+    if name is None:
         raise PosthocError(
             f"{source.path} is an adapter that does not name its base. Give it with --base MODEL."
         )

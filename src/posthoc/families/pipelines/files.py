@@ -151,6 +151,7 @@ class PipelineFiles:
 def _read_object(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise PosthocError(f"the pipeline is incomplete: there is no {path}.")
-    if not isinstance(values := read_json(path), dict):
+    values = read_json(path)
+    if not isinstance(values, dict):
         raise PosthocError(f"{path} should hold keys and values.")
     return values

@@ -242,7 +242,8 @@ class Finetune(Task, DrawsOwnNoise, Scalable):
         if self.family.searched_schedulers:
             space["scheduler"] = self.family.searched_schedulers
         space["steps"] = Range(2, max(min(self._most_steps, _MOST_STEPS), 3), log=True)
-        if (usual := self.family.usual_guidance) != 1:
+        usual = self.family.usual_guidance
+        if usual != 1:
             space["guidance"] = Range(0.4 * usual, 1.2 * usual, log=True, limits=(1.2, 15.0))
         if self.model.lora:
             space["lora_scale"] = Range(0.7, 1.3, limits=(0.25, 2.0))

@@ -89,7 +89,8 @@ def _checked_class(files: PipelineFiles) -> Any:
     diffusers = library("diffusers")
     check_folder(files.folder)
     for part in files.parts:
-        if (code := files.folder / part / f"{files.index[part][0]}.py").exists():
+        code = files.folder / part / f"{files.index[part][0]}.py"
+        if code.exists():
             raise PosthocError(
                 f"diffusers would run {code}. posthoc runs no code of a stored model: remove it."
             )

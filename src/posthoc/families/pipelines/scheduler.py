@@ -226,7 +226,8 @@ class FittedScheduler:
         if self._halved:
             # With both halves alike, the pipeline's own formula for guidance gives that half.
             return _each_tensor(output, lambda tensor: torch.cat([tensor, tensor]))
-        if isinstance(first := first_tensor(output), Tensor):
+        first = first_tensor(output)
+        if isinstance(first, Tensor):
             self._outputs += first.split(self._batch)
         return None
 

@@ -99,7 +99,8 @@ def descend(
         for number, (field, shape) in enumerate(moves):
             stride = _LEVEL_STRIDE if field == "level" else _LEAD_STRIDE
             for share in (shares[number], -shares[number]):
-                if improves(other := _moved(plan, field, share * stride * shape)):
+                other = _moved(plan, field, share * stride * shape)
+                if improves(other):
                     plan, shares[number] = other, share
                     break
             else:

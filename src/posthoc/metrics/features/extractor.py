@@ -136,7 +136,8 @@ class Pixels(Extractor):
         while self.size is None and edge > 1 and depth * math.prod(fit_within(spec, edge)) > self.AFFORDABLE:
             edge //= 2
         self.shape = fit_within(spec, edge)
-        if (count := depth * math.prod(self.shape)) > MOST_FEATURES:
+        count = depth * math.prod(self.shape)
+        if count > MOST_FEATURES:
             raise PosthocError(f"pixels at {edge} px are {count:,} features, too many for a covariance.")
 
     def describe(self) -> dict[str, Any]:

@@ -73,7 +73,8 @@ class FeatureChoice:
         if names_code(check_features(self.name)):
             raise PosthocError(f"the features '{self.name}' are not imported here. Give the function itself.")
         kind = EXTRACTORS[default_features(spec) if self.name == "auto" else self.name]
-        if (given := "clips" if spec.frames else "images") not in kind.takes:
+        given = "clips" if spec.frames else "images"
+        if given not in kind.takes:
             able = ", ".join(other.name for other in EXTRACTORS.values() if given in other.takes)
             raise PosthocError(f"'{kind.name}' features cannot read {given}. These can: {able}.")
         return kind(spec, settings)

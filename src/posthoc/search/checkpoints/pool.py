@@ -352,7 +352,8 @@ class Pool:
             shutil.rmtree(kept, ignore_errors=True)
         folder = Path(tempfile.mkdtemp(prefix=f"candidate-{os.getpid()}-", dir=scratch))
         try:
-            self.write(one, path := folder / f"model{self.suffix}", durable=False, metadata=metadata)
+            path = folder / f"model{self.suffix}"
+            self.write(one, path, durable=False, metadata=metadata)
             yield path
         finally:
             shutil.rmtree(folder, ignore_errors=True)

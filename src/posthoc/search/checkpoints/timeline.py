@@ -61,7 +61,8 @@ class Timeline:
         return Average(Point(length, at), run=self.number, name=name)
 
     def single(self, place: int) -> Average:
-        if (time := self.times[place]) not in self.snapshots.plain_times:
+        time = self.times[place]
+        if time not in self.snapshots.plain_times:
             return self.power(min(self.snapshots.stds, default=SHORTEST_STD), place)
         return self._made(PLAIN, time, self._when(time))
 

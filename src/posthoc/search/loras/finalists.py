@@ -106,7 +106,8 @@ def _data_url(path: Path) -> Markup:
         raise PosthocError(f"cannot read {path}: {error}. Sweep again.") from error
     picture.thumbnail((_SHOWN_EDGE, _SHOWN_EDGE))
     kind = "png" if max(picture.size) < _COARSE_EDGE else "jpeg"
-    picture.save(file := io.BytesIO(), kind, quality=88)
+    file = io.BytesIO()
+    picture.save(file, kind, quality=88)
     return Markup(f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}")
 
 

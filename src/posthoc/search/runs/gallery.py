@@ -74,10 +74,12 @@ def gallery_of(
         title: {caption: drawn[one] for caption, one in rows.items()} for title, rows in shown.items()
     }
     asked = asked_of(scorer, config.pictures, evaluator.run.template.task.spec.classes)
-    if (real := real_images(scorer, config.pictures)) is not None:
+    real = real_images(scorer, config.pictures)
+    if real is not None:
         first = next(iter(sections))
         sections[first] = {"real images": real, **sections[first]}
-        if (sources := scorer.condition(range(config.pictures)).get("source")) is not None:
+        sources = scorer.condition(range(config.pictures)).get("source")
+        if sources is not None:
             sections[first] = {"sources": shown_like(sources, real), **sections[first]}
     if not evaluator.panel.by_loss:
         rows = evaluator.final_rows(winner)

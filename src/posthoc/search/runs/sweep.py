@@ -283,7 +283,8 @@ class RunSweep(Sweep[Candidate]):
         config, panel = self.config, self.panel
         unit = len(panel.scorer.held_out or ()) if panel.by_loss else len(panel.model.task.spec.classes)
         budget = replace(self.budget, unit=unit or 1)
-        if (limit := config.time_limit) is None:
+        limit = config.time_limit
+        if limit is None:
             return budget
         speed, began = self._speed(), monotonic()
         affordable = max(int(limit * speed), 2 * FEWEST_IMAGES)

@@ -77,7 +77,8 @@ class DiffusionScore(Score):
         self._task = cast(PipelineTask, self._model.task)
         self._network = self._task.sampled_names[0]
         self._images = images = held_out_images(self._model, data, caption)
-        if (count := len(images)) < _FEWEST_IMAGES:
+        count = len(images)
+        if count < _FEWEST_IMAGES:
             raise PosthocError(f"{data} holds {count} images, and a sweep needs {_FEWEST_IMAGES}.")
         self._loss = HeldOutLoss(self._task, images)
         # Other images confirm the winner than chose it.

@@ -64,7 +64,8 @@ class ScoreRequest:
 
     def __post_init__(self) -> None:
         given = [field.name for field in fields(self) if getattr(self, field.name) is not None]
-        if len(ways := [name for name in given if name in _TAKES]) != 1:
+        ways = [name for name in given if name in _TAKES]
+        if len(ways) != 1:
             raise PosthocError(
                 "a sweep of checkpoints needs one way to score them: --text FILE, --data PATH, "
                 "--lm-eval TASKS, --score FILE.py:NAME or --command 'CMD {}'; in Python, also trainer=."

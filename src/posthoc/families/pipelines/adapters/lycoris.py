@@ -72,7 +72,8 @@ class _Adapted(nn.Module):
         if (len(change), change.numel()) != (len(base), base.numel()):
             raise ValueError(f"has the shape {list(change.shape)}, and the layer {list(base.shape)}")
         weight = torch.add(self._in_order(base), change.reshape(base.shape), alpha=self._scale)
-        if (magnitude := tensors.get("dora_scale")) is not None:
+        magnitude = tensors.get("dora_scale")
+        if magnitude is not None:
             # It is the length of each output's weights or, if it lies in a row, of each input's.
             axis = int(magnitude.ndim > 1 and len(magnitude) == 1)
             others = [other for other in range(weight.ndim) if other != axis]

@@ -161,7 +161,8 @@ def weighted(network: nn.Module) -> set[str]:
 
 
 def _unet_name(network: Any, name: str) -> str:
-    if not (match := _UNET_BLOCK.fullmatch(name)):
+    match = _UNET_BLOCK.fullmatch(name)
+    if not match:
         return _UNET_ENDS.get(name, name)
     side, level, kind, number, rest = match.groups()
     is_attention, rest = kind == "attentions", _RESNET.get(rest, rest)
@@ -204,7 +205,8 @@ def kohya_factors(network: nn.Module, factors: Mapping[str, Tensor], original: b
     """From peft's names. kohya keeps diffusers' for Stable Diffusion 1 and 2, and else the `original`."""
     layers, tensors = layers_of(network), {}
     for name, parts in (original_layers(network) if original else {name: [name] for name in layers}).items():
-        if not (adapted := [part for part in parts if f"{part}.lora_A.weight" in factors]):
+        adapted = [part for part in parts if f"{part}.lora_A.weight" in factors]
+        if not adapted:
             continue
         like = factors[f"{adapted[0]}.lora_A.weight"]
         downs = [factors.get(f"{part}.lora_A.weight", torch.zeros_like(like)) for part in parts]

@@ -28,7 +28,9 @@ class LoraConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _allow_a_bare_rank(cls, value: Any) -> Any:
-        return {} if value is True else {"rank": value} if isinstance(value, int) else value
+        if value is True:
+            return {}
+        return {"rank": value} if isinstance(value, int) else value
 
 
 def _chosen_layers(

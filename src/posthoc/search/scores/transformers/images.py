@@ -29,7 +29,8 @@ def _reading(processor: Any) -> dict[str, Any]:
     size = dict(processor.size or {}) if processor.do_resize else {}
     if size.get("height"):
         return {"resolution": (size["height"], size["width"]), "fit": "stretch"}
-    if not (edge := size.get("shortest_edge")):
+    edge = size.get("shortest_edge")
+    if not edge:
         return {"resolution": "native"}
     if share := getattr(processor, "crop_pct", None):
         if edge >= _WARPED_FROM:
