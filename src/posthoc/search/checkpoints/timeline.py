@@ -64,7 +64,7 @@ class Timeline:
         time = self.times[place]
         if time not in self.snapshots.plain_times:
             return self.power(min(self.snapshots.stds, default=SHORTEST_STD), place)
-        return self._made(PLAIN, time, self._when(time))
+        return self._made(PLAIN, time, self._when(time) if self.last else "the only checkpoint")
 
     def power(self, std: float, place: int) -> Average:
         if std not in self.snapshots.stds:
