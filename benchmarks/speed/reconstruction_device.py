@@ -38,7 +38,7 @@ def compare(folder, parameters, device):
     first, *_, last = sorted((folder / "cpu").glob("*.safetensors"))
     for path in (first, last):
         torch.testing.assert_close(load_file(folder / "device" / path.name), load_file(path))
-    return {"seconds on the CPU": on_cpu, f"seconds on {device}": on_device}
+    return {"seconds on the CPU": on_cpu, "seconds on the device": on_device}
 
 
 if __name__ == "__main__":

@@ -270,3 +270,17 @@ def test_a_file_that_is_not_the_winner_is_not_delivered(case, tmp_path, monkeypa
     with pytest.raises(PosthocError, match="was not delivered"):
         case.sweep(tmp_path / "out")
     assert not content(tmp_path / "out")
+
+
+def test_the_winner_of_other_models_is_set_aside_and_that_of_the_same_is_replaced(tmp_path):
+    out = tmp_path / "out"
+
+    def sweep(run):
+        posthoc.sweep_checkpoints(run, out, score=distance, maximize=False)
+        return (out / "best.safetensors").read_bytes()
+
+    sweep(scattered(tmp_path / "cats"))
+    of_cats = sweep(scattered(tmp_path / "cats", shift=1.0))
+    assert not (out / "set-aside").exists()
+    assert sweep(scattered(tmp_path / "dogs", shift=2.0)) != of_cats
+    assert [path.read_bytes() for path in out.glob("set-aside/*/best.safetensors")] == [of_cats]

@@ -51,14 +51,14 @@ def _weights(origin: Mapping[str, Any]) -> dict[str, Any]:
 
 def _scores(origin: Mapping[str, Any]) -> str:
     if origin.get("score") is None:
-        return "These weights were not chosen by a sweep, and have no score."
+        return "This model was not chosen by a sweep, and has no score."
     score = origin["score"]
     rows = {
         "Metric": origin.get("metric"),
         "Score": f"{score:.4g}" if isinstance(score, float) else score,
         "Samples": origin.get("scored_on"),
     }
-    return f"A sweep chose these weights, and scored them on samples that it had not used.\n\n{_table(rows)}"
+    return f"A sweep chose this model, and scored it on samples that it had not used.\n\n{_table(rows)}"
 
 
 def model_card(

@@ -48,6 +48,8 @@ class _Row(_StoredPoint):
     settings: dict[str, Any]
     guide: _StoredPoint | None
     calls: int
+    score: float | None = None
+    samples: int | None = None
     failed: tuple[str, ...] = ()
     """The guards that it failed. A cheap setting may, and still be the best at its cost."""
 
@@ -59,6 +61,7 @@ class Curve(Section):
     run: str
     """From the sweep's folder."""
     sample: dict[str, Any]
+    metric: dict[str, Any] = Field(default_factory=dict)
     guide_model: str | None = None
     fitted: dict[str, Any] = Field(default_factory=dict)
     """The curve's fitted samplers, by their calls. Its rows only name them."""
@@ -82,8 +85,8 @@ class Curve(Section):
         rows = [row for row in self.curve if row.calls <= calls]
         if not rows:
             raise PosthocError(
-                f"the cheapest setting that the sweep scored costs {self.curve[0].calls} calls. "
-                f"Run `posthoc sweep --calls {calls}` to search at that cost."
+                f"the cheapest setting that the sweep kept costs {self.curve[0].calls} calls. Give --calls "
+                f"{self.curve[0].calls}, or sweep the run again with --calls {calls} to search at that cost."
             )
         for guard in (GUARD_NOTES.keys() - YARDSTICK_NOTES.keys()) & set(rows[-1].failed):
             warn(f"in the sweep, the best setting within {format_calls(calls)} {GUARD_NOTES[guard]}.")
@@ -97,4 +100,5 @@ class Curve(Section):
         if "fitted" in row.settings:
             settings["fitted"] = self.fitted.get(str(row.calls), row.settings["fitted"])
         model = run.model(row.point(), guide, **settings)
-        return replace(model, origin=model.origin | {"groups": row.groups})
+        scores = {"metric": self.metric.get("title"), "score": row.score, "scored_on": row.samples}
+        return replace(model, origin=model.origin | scores | {"groups": row.groups})

@@ -19,6 +19,7 @@ from posthoc.storage.atomic import write_text
 from posthoc.storage.replacing import check_apart, replacing, replacing_together
 from posthoc.tasks.capabilities import Scalable
 from posthoc.tasks.model import Model
+from posthoc.units import format_calls
 from posthoc.weights.safetensors_file import open_safetensors
 from posthoc.weights.tensors import read_tensors
 
@@ -108,7 +109,7 @@ def export(
         if Path(str(needed)).resolve().is_relative_to(place):
             check_apart(out, [str(needed)])
     title = place.stem if _is_file(out) else place.name
-    remark = diffusers.SEEDS if form in ("diffusers", "lora") else ""
+    remark = diffusers.on_seeds(model) if form in ("diffusers", "lora") else ""
     card = model_card(model, title, usage, *diffusers.about(model, form), remark)
 
     # A model folder keeps its settings, and so its weights as they are. The other forms have them applied.
@@ -151,6 +152,7 @@ def _export_program(
     def is_ours(path: Path) -> bool:
         return is_untouched_card(path) if path == card else runtime.is_ours(out)
 
+    progress.message(f"Writing out {format_calls(model.calls)} of the network. Each takes a few seconds.")
     inputs = [source] if source and Path(source).is_file() else []
     with replacing_together([out, card, *weights], is_ours, inputs=inputs) as (file, card_file, *_):
         apart = write_program(runtime, model, file, usage)

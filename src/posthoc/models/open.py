@@ -188,7 +188,7 @@ def load(
     guide: Name | None = None,
     guide_std: float | str | None = None,
     guide_at: int | str | None = None,
-    base: str | None = None,
+    base: Name | None = None,
     force_base: bool = False,
     then: Name | Sequence[Name] = (),
     device: str = "auto",
@@ -203,6 +203,7 @@ def load(
     that this one's samples go through, or several in turn.
     """
     place = distributed.choose_device(device)
+    base = None if base is None else os.fspath(base)
     allow(remote_names([os.fspath(model), base]))
     source = source_of(model, Companions(base=base))
     if std is None and at is None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from posthoc.models.choice import GUARD_NOTES
 from posthoc.report.record import CHOICE, Column, Record, ScoredRow
 from posthoc.report.sections import Table
 
@@ -25,7 +26,13 @@ def headline(record: Record) -> str:
         return f"The winner scores {with_margin(winner.score, winner.margin)}; {rival} has no finite score."
     noise = ", which is within the noise" if abs(gain.value) <= (gain.margin or 0) else ""
     if gain.value < 0:  # That model costs more than was allowed, or fails a guard.
-        return f"The winner is {with_margin(-gain.value, gain.margin, 3)} in {title} behind {rival}{noise}."
+        behind = f"{with_margin(-gain.value, gain.margin, 3)} in {title} behind"
+        failed = [guard for row in record.final if row.label == gain.label for guard in row.failed]
+        if failed:
+            faults = " and ".join(GUARD_NOTES[guard] for guard in failed)
+            refusal = f"{rival[0].upper()}{rival[1:]} {faults}, so it cannot win."
+            return f"{refusal} The winner is {behind} it{noise}."
+        return f"The winner is {behind} {rival}{noise}."
     return f"The winner gains {with_margin(gain.value, gain.margin, 3)} in {title} over {rival}{noise}."
 
 
@@ -40,7 +47,8 @@ def _figure(row: ScoredRow, name: str, about: Column) -> str:
     if value is None:
         return ""
     shown = f"{value:.0%}" if about.is_share else with_margin(value, margin)
-    return shown + ("  too poor" if {name, f"yardstick_{name}"} & {*row.failed} else "")
+    guards = {name, f"yardstick_{name}", *(["yardstick_grain"] if name == "detail" else [])}
+    return shown + ("  too poor" if guards & {*row.failed} else "")
 
 
 def _scores(title: str, rows: Sequence[ScoredRow], first: str) -> dict[str, list[str]]:

@@ -23,6 +23,7 @@ from posthoc.search.store import FOLDER, StaleScores
 from posthoc.search.sweep import C, Shortlist, Sweep, Verdict, Workplace
 from posthoc.search.verdict import decide
 from posthoc.storage.atomic import partial_name, set_aside, write_json, write_text
+from posthoc.storage.hashing import digest
 from posthoc.storage.lock import LOCK, sole_writer
 from posthoc.storage.replacing import check_apart, replacing_together
 from posthoc.storage.stamps import checksum
@@ -50,6 +51,7 @@ def drive(sweep: Sweep[C], out: Path | None) -> Record:
             _check_best(sweep, out)
         progress.message(sweep.cost())
         record, sections = _despite_changes(sweep, work)
+        record.details["subject"] = _subject(sweep)
         record.details["seconds"] = round(monotonic() - began, 1)
         if out:
             written = _winner_in(work, sweep).parent
@@ -58,6 +60,12 @@ def drive(sweep: Sweep[C], out: Path | None) -> Record:
             if not store.is_known:  # What the user's code reads may change unseen.
                 store.clear()
     return record
+
+
+def _subject(sweep: Sweep[C]) -> str:
+    """What tells a sweep of other models from the same sweep again, which may have more checkpoints."""
+    place = sweep.home or next((path.resolve().parent for path in sweep.inputs), None)
+    return digest([type(sweep).__name__, sweep.name, place and str(place.resolve())])[:16]
 
 
 def _despite_changes(sweep: Sweep[C], work: Workplace) -> tuple[Record, Sections]:
@@ -260,7 +268,7 @@ def _is_ours(path: Path) -> bool:
 def publish(out: Path, record: Record, written: Path, sections: Sections, name: str) -> None:
     """Replace the result in `out` as one: the record, its report, and all that is in the folder `written`.
 
-    The caller holds the lock. Whatever has these names and is not an earlier sweep's is set aside.
+    The caller holds the lock. Whatever has these names is set aside, unless it is from the same sweep.
     """
     from posthoc.report.page import render_report  # matplotlib takes half a second to import
 
@@ -273,7 +281,9 @@ def publish(out: Path, record: Record, written: Path, sections: Sections, name: 
     old = [earlier.get("best", "best"), *earlier.get("beside", ())] if earlier else []
     outdated = [name for name in _names_in(out) if name in old and name not in (*new, *record.beside)]
     paths = [out / name for name in (*new, *outdated)]
-    with replacing_together(paths, _is_ours, flag=None) as drafts:
+    subject = record.details.get("subject")
+    is_repeated = bool(earlier) and earlier.get("subject", subject) == subject
+    with replacing_together(paths, lambda _: is_repeated, flag=None) as drafts:
         for draft in drafts[: len(new)]:
             (written / draft.name).rename(draft)
         if out / "best" in paths:

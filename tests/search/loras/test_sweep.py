@@ -15,6 +15,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import posthoc
+from posthoc.report.record import Record
+from posthoc.report.tables import headline
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 SMALL = {"height": 16, "width": 16, "steps": 3}
@@ -31,6 +33,7 @@ def row_of(record, role):
 def test_the_winner_is_the_likest_that_does_not_copy(runs):
     out = swept(runs)
     record = json.loads((out / "sweep.json").read_text())
+    page = (out / "report.html").read_text()
     winner, last = record["winner"], row_of(record, "last checkpoint")
     assert 0.6 <= learned(out / "best.safetensors") <= 0.75
     assert (winner["copies"], last["copies"]) == (0, 1) and "copies" in last["failed"]
@@ -39,8 +42,13 @@ def test_the_winner_is_the_likest_that_does_not_copy(runs):
     assert record["spent"] <= 120 and record["trigger"] == "r3x dog"
     with safe_open(out / "best.safetensors", "pt") as file:
         assert file.metadata()["modelspec.trigger_phrase"] == "r3x dog"
-    page = (out / "report.html").read_text()
     assert "r3x dog &lt;script&gt;" in page and "<script" not in page and "<b>copy</b>" in page
+
+
+def test_the_headline_says_why_a_better_score_did_not_win(runs):
+    record = Record.read(swept(runs) / "sweep.json")
+    record.gain = record.gain.model_copy(update={"value": -0.2, "margin": 0.1})
+    assert "makes near-copies" in headline(record) and "cannot win. The winner is 0.2" in headline(record)
 
 
 def test_a_program_may_draw_its_own_prompts(cli, tmp_path):
@@ -140,6 +148,8 @@ def test_checkpoints_that_diverged_do_not_win(runs, tmp_path):
         options = {"budget": 48, "settings": {"steps": 2}}
         record = posthoc.sweep_loras(last.parent, tmp_path / "out", data=images, base=base, **options)
     assert [file["name"] for file in record["left_out"]] == [last.name]
+    alone = posthoc.load(loras / "rex_000000001.safetensors", base=base)
+    assert record["sample"]["scheduler"] == alone.settings.scheduler == "ddim"  # Its own is DDPM.
     assert row_of(record, "last checkpoint")["score"] is None and record["winner"]["at"] == 1
 
 

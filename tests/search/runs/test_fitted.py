@@ -88,7 +88,7 @@ def test_a_sweep_fits_every_cost_and_counts_its_calls_truly(cli, run, tmp_path, 
     assert any("fitted" in row["settings"] for row in record["curve"][:-1])
     for row in record["curve"]:
         model = posthoc.load(out, calls=row["calls"])
-        assert passes_of(model) == row["calls"]
+        assert passes_of(model) == row["calls"] and model.origin["score"] == pytest.approx(row["score"])
         again = posthoc.evaluate(model, "digits", images=41, ref_images=300)
         assert again["mmd"] == pytest.approx(row["score"], rel=0.25)  # The sweep's real images lack 50.
 

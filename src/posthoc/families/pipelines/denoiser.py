@@ -90,7 +90,8 @@ class PipelineDenoiser:
             return wiring.replace(compares=True, guidance="second call")
         # Guidance gives the half with the prompt more weight than the other.
         first, second, guided = (x[wanted].flatten().cpu().double() for x in (*outputs, seen.output))
-        both, difference = np.linalg.lstsq(np.stack([first + second, first - second], 1), guided.numpy())[0]
+        terms = np.stack([first + second, first - second], 1)
+        both, difference = np.linalg.lstsq(terms, guided.numpy(), rcond=None)[0]
         return wiring.replace(
             compares=True, guidance="first half" if both * difference > 0 else "second half"
         )

@@ -28,11 +28,20 @@ from posthoc.weights.tensors import write_tensors
 RECORD, RECORD_FORMAT, RECORD_VERSION = "posthoc.json", "posthoc-export", 2
 _FIRST_SETTINGS = {"scheduler", "steps", "guidance", "negative_prompt", "prompts"}
 """A record with no others, in float32, is written as version 1."""
-SEEDS = (
-    "Seed s of `posthoc sample` and of a sweep's report is `torch.Generator().manual_seed(s)`, on the CPU "
-    "whatever device draws. For a batch, give a list with one generator a picture. Several prompts take "
-    "turns: seed s has prompt s modulo their number."
-)
+
+
+def on_seeds(model: Model) -> str:
+    """The card's word on how to draw the pictures of a report."""
+    same = (
+        "Seed s of `posthoc sample` and of a sweep's report is `torch.Generator().manual_seed(s)`, on the "
+        "CPU whatever device draws."
+    )
+    if not model.task.takes_prompts:
+        return f"{same} For a batch, give `batch_size` and a list of as many generators."
+    return (
+        f"{same} For a batch, give a list of prompts and a list of as many generators. Several prompts take "
+        "turns: seed s has prompt s modulo their number."
+    )
 
 
 def write_weights(path: Path, tensors: dict[str, Tensor], dtype: torch.dtype, **metadata: str) -> None:

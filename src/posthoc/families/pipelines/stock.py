@@ -72,6 +72,11 @@ def stock_schedulers(pipe: Any) -> dict[str, Stock]:
     return table
 
 
+def scheduler_for_adapters(pipe: Any) -> str:
+    """The pipeline's own, as a LoRA's trainer would draw. But DDPM's leaves noise in few steps."""
+    return "ddim" if type(pipe.scheduler).__name__ == "DDPMScheduler" else "own"
+
+
 def has_decoder(pipe: Any) -> bool:
     return any(getattr(pipe, name, None) is not None for name in ("vae", "vqvae", "movq"))
 

@@ -153,7 +153,7 @@ class PipelineSweep(Sweep[Sampler]):
             roles = {
                 CHOICE: strategy.fitted(),
                 _LEVELS: strategy.with_levels(),
-                Role(RoleKind.BASELINE, "best stock scheduler"): strategy.best_stock(calls),
+                Role(RoleKind.SHIPPED, "best stock scheduler"): strategy.best_stock(calls),
                 Role(RoleKind.SHIPPED, "own scheduler"): strategy.stock("own", calls),
                 Role(RoleKind.OTHER, "best stock scheduler, twice the calls"): strategy.best_stock(2 * calls),
                 Role(RoleKind.OTHER, "own scheduler, twice the calls"): strategy.stock("own", 2 * calls),

@@ -17,7 +17,7 @@ from posthoc.search.checkpoints.sweep import open_runs
 from posthoc.search.driver import drive
 from posthoc.search.loras.files import DrawnByPipeline, DrawnByProgram
 from posthoc.search.loras.finalists import FOLDER
-from posthoc.search.loras.sources import Source
+from posthoc.search.loras.sources import LoraSource
 from posthoc.search.loras.subject import Name, Subject
 from posthoc.search.loras.sweep import LoraSweep
 from posthoc.storage.replacing import check_apart
@@ -82,7 +82,7 @@ def sweep_loras(
     seconds = None if time_limit is None else parse_seconds(time_limit)
     with progress.shown(show):
         run, subject = _open_run(loras, reading), Subject.open(data, caption)
-        source: Source
+        source: LoraSource
         if draw is not None:
             source = DrawnByProgram(run, draw, None if timeout is None else parse_seconds(timeout))
         else:

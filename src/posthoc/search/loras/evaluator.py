@@ -18,7 +18,7 @@ from posthoc.scoring.scorer import SEARCH_SEEDS
 from posthoc.search.checkpoints.pool import Average
 from posthoc.search.loras.measures import Measures, Seen, squares
 from posthoc.search.loras.prompts import BLOCK, Shot, Shots
-from posthoc.search.loras.sources import DRAWS_OF_NOISE, Source
+from posthoc.search.loras.sources import DRAWS_OF_NOISE, LoraSource
 from posthoc.search.loras.subject import Subject
 from posthoc.search.store import RowStore
 
@@ -28,7 +28,7 @@ _ROUNDING_OF_PIXELS = 0.1
 
 @dataclass
 class Evaluator:
-    source: Source
+    source: LoraSource
     subject: Subject
     features: FeatureChoice
     prompts: Sequence[str]

@@ -20,11 +20,12 @@ from posthoc.families.pipelines.adapters.loaders import PIPELINE
 from posthoc.families.pipelines.adapters.task import as_trained, draw_with, wearing
 from posthoc.families.pipelines.diffusers import RECORD
 from posthoc.families.pipelines.held_out import HeldOutLoss
+from posthoc.families.pipelines.stock import scheduler_for_adapters
 from posthoc.families.pipelines.task import PipelineTask
 from posthoc.report.record import Record
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.loras.prompts import BLOCK, Shot
-from posthoc.search.loras.sources import DRAWS_OF_NOISE, Source
+from posthoc.search.loras.sources import DRAWS_OF_NOISE, LoraSource
 from posthoc.search.loras.subject import open_pictures, stills
 from posthoc.search.scores.diffusion import held_out_images, open_pipeline_model
 from posthoc.search.scores.program import Program
@@ -34,7 +35,7 @@ _FRAMES_OF_CLIPS = 17
 _LARGEST_KEPT, _MOST_PICTURES = 1024, 128
 
 
-class TrainersFiles(Source):
+class TrainersFiles(LoraSource):
     def __init__(self, run: SnapshotSet) -> None:
         self.pool = Pool([run])
         self.name, self.best = run.folder.resolve().name, f"best{self.pool.suffix}"
@@ -88,7 +89,7 @@ class DrawnByPipeline(TrainersFiles):
         self._task = task = cast(PipelineTask, model.task)
         usual: dict[str, Any] = {}
         if not (task.opened.files.folder / RECORD).is_file():  # One of our exports brings its sampler.
-            usual["scheduler"] = "own"
+            usual["scheduler"] = scheduler_for_adapters(task.drawer.pipe)
         if task.spec.frames:
             usual["frames"] = 1 if are_stills else _FRAMES_OF_CLIPS
         self._model = model.with_settings(**usual | dict(self._settings))

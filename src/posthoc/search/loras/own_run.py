@@ -23,7 +23,7 @@ from posthoc.scoring.panel import scoring_importer
 from posthoc.scoring.scorer import Scorer
 from posthoc.search.checkpoints.pool import Average, Pool
 from posthoc.search.loras.prompts import Shot
-from posthoc.search.loras.sources import DRAWS_OF_NOISE, Source
+from posthoc.search.loras.sources import DRAWS_OF_NOISE, LoraSource
 from posthoc.search.loras.subject import Subject
 from posthoc.search.loras.sweep import LoraSweep, check_budget
 from posthoc.tasks.model import Model
@@ -32,7 +32,7 @@ _DRAWING_SHARE = 0.75
 """Of `sweep.within`. Loading, judging and the report take the rest."""
 
 
-class OwnRun(Source):
+class OwnRun(LoraSource):
     def __init__(self, run: StoredRun, data: Data) -> None:
         self._run, self._data = run, data
         self.pool = Pool([run.snapshots])

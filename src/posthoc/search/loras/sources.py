@@ -17,7 +17,7 @@ DRAWS_OF_NOISE = 96
 """For each checkpoint's held-out loss: about the work of four pictures."""
 
 
-class Source(ABC):
+class LoraSource(ABC):
     """A candidate of strength 0 is the base."""
 
     name: str

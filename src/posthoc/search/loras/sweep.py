@@ -26,7 +26,7 @@ from posthoc.search.loras.evaluator import Evaluator
 from posthoc.search.loras.finalists import Drawn, Finalist, Finalists, grid_of, save_picture
 from posthoc.search.loras.measures import FIGURES, LIKENESS
 from posthoc.search.loras.prompts import BLOCK, Shots
-from posthoc.search.loras.sources import Source
+from posthoc.search.loras.sources import LoraSource
 from posthoc.search.loras.strategy import STRENGTHS, Cell, LoraSearch, copies, held_to, promising
 from posthoc.search.loras.subject import Subject
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
@@ -53,7 +53,7 @@ class LoraSweep(Sweep[Average]):
 
     def __init__(
         self,
-        source: Source,
+        source: LoraSource,
         subject: Subject,
         features: FeatureChoice,
         prompts: str | os.PathLike[str] | Sequence[str] | None,

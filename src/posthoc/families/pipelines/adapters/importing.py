@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from posthoc.errors import PosthocError
 from posthoc.families.importing import Format, Source
 from posthoc.families.pipelines.adapters.files import is_adapter, one_adapter
 from posthoc.families.pipelines.files import INDEX
+from posthoc.families.pipelines.stock import scheduler_for_adapters
+from posthoc.families.pipelines.task import PipelineTask
 from posthoc.storage.text import config_in
 from posthoc.tasks.model import Model
 from posthoc.tasks.model_folder import is_model_folder
@@ -44,7 +46,7 @@ def _open(source: Source) -> Model:
     base = source.companions.base or swept_on or files[0].settings.get("base_model_name_or_path")
     if not isinstance(base, str) or not base:
         raise PosthocError(f"{source.name} is an adapter. Name the pipeline that it goes on with --base.")
-    settings: dict[str, Any] = {"scheduler": "own"} | dict(record.get("sample") or {})
+    settings: dict[str, Any] = dict(record.get("sample") or {})
     precision = settings.pop("precision", "fp32")
     if prompts := record.get("prompts"):
         settings["prompts"] = prompts
@@ -56,6 +58,9 @@ def _open(source: Source) -> Model:
         "sample": settings,
     }
     model = source.build(blueprint)
+    if not settings.keys() & {"scheduler", "fitted"}:
+        pipe = cast(PipelineTask, model.task).drawer.pipe
+        model = model.with_settings(scheduler=scheduler_for_adapters(pipe))
     return replace(
         model,
         blueprint=model.blueprint | {"data": model.task.spec.model_dump(mode="json")},
