@@ -195,11 +195,15 @@ def wan_pipeline():
 
     torch.manual_seed(3)
     vae = diffusers.AutoencoderKLWan(
-        base_dim=3, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1, temperal_downsample=[False, True, True]
+        base_dim=8, z_dim=16, dim_mult=[1, 1, 1, 1], num_res_blocks=1, temperal_downsample=[False, True, True]
     )
     transformer = diffusers.WanTransformer3DModel(
         num_attention_heads=1, attention_head_dim=12, text_dim=24, freq_dim=16, ffn_dim=16, num_layers=1
     )
+    # At their usual size, the biases give nearly one clip whatever the latents are.
+    for name, parameter in vae.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.mul_(0.3)
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
     )

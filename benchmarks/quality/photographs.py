@@ -114,7 +114,7 @@ class Contest:
         copied = float(self.copies.match(samples).copied.float().mean())
         self.rows.append([name, f"{seconds:.0f}", f"{trained_on:,}", str(calls), *distances, f"{copied:.1%}"])
         print(*self.rows[-1], sep=" | ", flush=True)
-        self.shown.append(samples[:SHOWN])
+        self.shown += samples[: 3 * SHOWN].split(SHOWN)
         save_rows(samples[: 4 * SHOWN].split(SHOWN), self.folder / f"{name.split()[0]}.png")
 
 

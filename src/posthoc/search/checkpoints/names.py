@@ -17,7 +17,7 @@ import torch
 from posthoc.ema.point import Weights
 from posthoc.ema.snapshots import Snapshot
 from posthoc.errors import warn
-from posthoc.search.scores.transformers.placing import in_model_names, split_name
+from posthoc.search.scores.transformers.placing import in_model_names, renamed_on_loading, split_name
 from posthoc.storage.text import config_in
 from posthoc.weights.adapters import ADAPTER_CONFIG
 from posthoc.weights.layout import Entry
@@ -44,7 +44,7 @@ class Naming:
         elif adapter:
             self._names = {name: list(dict.fromkeys([name, _in_peft(name, adapter)])) for name in stored}
         elif self._outline is not None:
-            kept, reshaped = _in_transformers(self._outline)
+            kept, reshaped = _in_transformers(self._outline, stored)
             self._merged = [name for name in stored if name in reshaped]
             self._names = {name: kept.get(name, [name]) for name in stored if name not in reshaped}
             self._names |= {name: [name] for tied in kept.values() for name in tied[1:] if name in stored}
@@ -52,7 +52,8 @@ class Naming:
     def _in_sentence_model(self, stored: list[str], adapter: dict[str, Any]) -> dict[str, list[str]]:
         release = tuple(map(int, re.findall(r"\d+", version("sentence-transformers"))[:2]))
         network = "0.model" if release >= (5, 4) else "0.auto_model"
-        kept = {} if self._outline is None else _in_transformers(self._outline)[0]
+        own_names = [split_name(name)[1] for name in stored]
+        kept = {} if self._outline is None else _in_transformers(self._outline, own_names)[0]
         names = {}
         for name in stored:
             folder, own = split_name(name)
@@ -120,7 +121,7 @@ def _outline(folder: Path) -> Any:
     return model
 
 
-def _in_transformers(outline: Any) -> tuple[dict[str, list[str]], set[str]]:
+def _in_transformers(outline: Any, names: list[str]) -> tuple[dict[str, list[str]], set[str]]:
     """The model's names for each tensor that it stores as it is, and the names of those that it reshapes."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -129,4 +130,9 @@ def _in_transformers(outline: Any) -> tuple[dict[str, list[str]], set[str]]:
         tied[id(tensor)].append(name)
     stored = revert_weight_conversion(outline, dict(state))
     kept = {name: tied[id(tensor)] for name, tensor in stored.items() if id(tensor) in tied}
-    return kept, stored.keys() - kept.keys() - state.keys()
+    reshaped = stored.keys() - kept.keys() - state.keys()
+    unknown = [name for name in names if name not in stored and name not in state]
+    kept |= {
+        old: tied[id(state[new])] for old, new in renamed_on_loading(outline, unknown).items() if new in state
+    }
+    return kept, reshaped

@@ -9,7 +9,7 @@ import torch
 import transformers
 from hub import files_of
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import posthoc
 from posthoc.search.checkpoints.pool import Pool
@@ -83,6 +83,26 @@ def test_a_function_gets_all_experts(tmp_path, takes):
     assert next(
         row["score"] for row in record["final"] if "last checkpoint" in row["roles"]
     ) == pytest.approx(last)
+
+
+def test_a_function_gets_todays_names_for_those_that_the_loader_renames(tmp_path):
+    model = tiny.bert(transformers.BertModel)
+    run = tiny.wander(model, tmp_path / "run")
+    for file in run.glob("*/model.safetensors"):
+        tensors = load_file(file)
+        old = {
+            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): name
+            for name in tensors
+        }
+        save_file({name: tensors[today].clone() for name, today in old.items()}, file, {"format": "pt"})
+
+    def size(weights):
+        model.load_state_dict(weights)
+        return model.embeddings.LayerNorm.weight.norm().item()
+
+    record = posthoc.sweep_checkpoints(run, tmp_path / "out", score=size, maximize=False, passes=5)
+    best = transformers.BertModel.from_pretrained(tmp_path / "out" / "best")
+    assert best.embeddings.LayerNorm.weight.norm().item() == pytest.approx(record["winner"]["score"])
 
 
 def test_tracked_experts_end_as_a_model(valid, tmp_path):
@@ -160,6 +180,7 @@ def test_an_adapter_of_a_model_with_a_vision_tower_is_applied(tmp_path):
         "head_dim": 8,
         "num_key_value_heads": 2,
         "layer_types": ["full_attention"],
+        "use_cache": False,  # An older cache needs a layer of linear attention.
         "rope_parameters": rope,
     }
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 16}

@@ -61,7 +61,7 @@ def loss_by(trainer, data):
 
 
 def chat_trainer(folder, adapted, model):
-    import trl
+    trl = pytest.importorskip("trl", minversion="1")  # Beside the oldest `datasets`, pip takes an older one.
 
     model.save_pretrained(folder / "base")
     data = tables(lambda q, a: {"messages": tiny.chat(q, a, a, q)})
@@ -101,7 +101,7 @@ def test_chats_by_text_and_by_trls_trainer(tmp_path, kind):
 
 @pytest.mark.slow
 def test_preferences_by_trls_trainer(tmp_path):
-    import trl
+    trl = pytest.importorskip("trl", minversion="1")  # Beside the oldest `datasets`, pip takes an older one.
 
     tiny.llama().save_pretrained(tmp_path / "base")
     data = tables(lambda q, a: {"prompt": q, "chosen": f" {a}", "rejected": f" {q}"})

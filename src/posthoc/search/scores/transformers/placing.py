@@ -67,6 +67,17 @@ def in_model_names(model: Any, stored: Tensors) -> Iterator[tuple[str, Tensor]]:
             yield name, made[0] if isinstance(made, list) else made
 
 
+def renamed_on_loading(model: Any, names: Iterable[str]) -> dict[str, str]:
+    """What the loader calls each of these, such as `LayerNorm.weight` for an old `LayerNorm.gamma`."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    renamings = [
+        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, loading.WeightRenaming)
+    ]
+    return {name: loading.rename_source_key(name, renamings, [])[0] for name in names}
+
+
 def split_name(name: str) -> tuple[str, str]:
     """The subfolder that a tensor lies in, and its own name. Of several files, each leads its names."""
     file, _, own = name.rpartition(":")
