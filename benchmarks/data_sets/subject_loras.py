@@ -172,6 +172,8 @@ def train_lora(pipe, files, held_out, folder, steps, rate, batch, device):
     has_text = hasattr(pipe, "encode_prompt")
     text = pipe.encode_prompt(CAPTION, False)[0] if has_text else None
     network = copy.deepcopy(pipe.unet).to(torch.bfloat16, memory_format=torch.channels_last)
+    for norm in (one for one in network.modules() if isinstance(one, nn.LayerNorm)):
+        norm.float()  # Its input may be float32, which a CPU does not cast for it.
     layers = [name for name, one in network.named_modules() if isinstance(one, nn.Linear | nn.Conv2d)]
     peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=layers), network)
     factors = [weight for weight in network.parameters() if weight.requires_grad]
