@@ -1,14 +1,12 @@
 """Distil a swept run, and judge its students on fresh seeds beside the teacher's best at each cost.
 
 python -m benchmarks.quality.distillation digits|fashion TEACHER OUT [key=value ...]
-    [--calls 4 2 1] [--picture FILE]
+    [--calls 4 2] [--picture FILE]
 
-Students that are already in OUT are judged as they are. So are the teacher's sweeps at each cost.
+Students that are already in OUT are judged as they are.
 """
 
 import argparse
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -19,14 +17,6 @@ import posthoc
 from benchmarks.quality.judging import FRESH_SEEDS, Judges, labelled, save_rows, train
 
 SHOWN = 20
-
-
-def best_within(run, calls, out, overrides):
-    """A sweep of its own, since one at a higher cost spends little of its budget down here."""
-    if not (out / "best").exists():
-        command = ["sweep", run, "--calls", calls, "--out", out, *overrides]
-        subprocess.run([sys.executable, "-m", "posthoc", *map(str, command)], check=True)
-    return posthoc.load(out)
 
 
 def judged(name, model, judges, digits):
@@ -51,23 +41,20 @@ def main():
     parser.add_argument("data", choices=["digits", "fashion"])
     parser.add_argument("teacher", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("overrides", nargs="*", help="for the students; those of sweep: for all sweeps")
-    parser.add_argument("--calls", type=int, nargs="+", default=[4, 2, 1])
-    parser.add_argument("--run", type=Path, help="the teacher's run, if TEACHER is only a sweep of it")
+    parser.add_argument("overrides", nargs="*", help="for the students")
+    parser.add_argument("--calls", type=int, nargs="+", default=[4, 2])
     parser.add_argument("--picture", type=Path)
     options = parser.parse_intermixed_args()
     out, real = options.out, labelled("digits") if options.data == "digits" else None
     judges = Judges(out / "judges", real)
     digits = real and SVC().fit(real[0].flatten(1), real[1])
-    of_sweeps = [text for text in options.overrides if text.startswith("sweep.")]
 
     teacher = judged("teacher", posthoc.load(options.teacher), judges, digits)
     rows = [teacher]
     for calls in options.calls:
         settings = [f"model.teacher={options.teacher}", f"model.calls={calls}", *options.overrides]
         train(run := out / f"student-{calls}", f"{options.data}-distill", *settings)
-        undistilled = best_within(options.run or options.teacher, calls, out / f"teacher-{calls}", of_sweeps)
-        cheap = judged("teacher", undistilled, judges, digits)
+        cheap = judged("fitted", posthoc.load(options.teacher, calls=calls), judges, digits)
         student = judged("student", posthoc.load(run), judges, digits)
         for judge in ("dinov2", "resnet"):
             gap, gain = cheap[judge] - teacher[judge], cheap[judge] - student[judge]
