@@ -3,7 +3,7 @@ import pytest
 
 from posthoc.metrics.estimate import Estimate
 from posthoc.scoring.outcome import Outcome
-from posthoc.search.runs.yardstick import held_to
+from posthoc.search.runs.yardstick import held_to, held_to_both_judges
 
 
 def outcome(seed, score=40.0, agreement=0.86, detail=0.95, second_judge=45.0):
@@ -27,3 +27,11 @@ def outcome(seed, score=40.0, agreement=0.86, detail=0.95, second_judge=45.0):
 )
 def test_a_better_score_may_not_cost_anything_beyond_the_noise(changes, failed):
     assert held_to(outcome(0), outcome(1, **changes), sign=1).failed == failed
+
+
+@pytest.mark.parametrize(
+    ("score", "second_judge", "failed"), [(39.5, 60, ["yardstick_second_judge"]), (25, 50, []), (60, 70, [])]
+)
+def test_a_tie_with_a_baseline_may_not_be_far_behind_by_the_second_judge(score, second_judge, failed):
+    ours = outcome(1, score=score, second_judge=second_judge)
+    assert held_to_both_judges(outcome(0), ours, sign=1).failed == failed

@@ -14,8 +14,9 @@ from posthoc.errors import quietly
 from posthoc.metrics.estimate import Estimate
 from posthoc.models.run import StoredRun
 from posthoc.scoring.outcome import Outcome
-from posthoc.scoring.panel import SECOND, Panel
+from posthoc.scoring.panel import Panel
 from posthoc.scoring.scorer import SEARCH_SEEDS
+from posthoc.search.runs.yardstick import by_both_judges
 from posthoc.search.space import Candidate
 from posthoc.search.store import RowStore
 from posthoc.storage.hashing import weights_fingerprint
@@ -102,7 +103,7 @@ class Evaluator:
 
     def _for_the_search(self, candidates: Sequence[Candidate], seeds: range) -> Iterator[Outcome]:
         for outcome in self._outcomes(candidates, seeds):
-            yield _with_shortfall(_by_both_judges(outcome, self.panel.sign))
+            yield _with_shortfall(by_both_judges(outcome, self.panel.sign))
 
     def final(self, candidates: Sequence[Candidate]) -> Iterator[Outcome]:
         return self._outcomes(candidates, range(self.panel.config.final_images))
@@ -151,17 +152,6 @@ class Evaluator:
 
         what = ["speed", ranks, panel.describe(), self.run.device.type]
         return float(next(self._rows(what, [candidate], 1, timed)))
-
-
-def _by_both_judges(outcome: Outcome, sign: int) -> Outcome:
-    """With their mean as its score, since a search finds whatever one network alone overlooks."""
-    figures = dict(outcome.figures)
-    second = figures.pop(SECOND, None)
-    if second is None:
-        return outcome
-    total = outcome.score - (-second if sign == 1 else second)
-    influence = None if total.influence is None else total.influence / 2
-    return Outcome(Estimate(total.value / 2, influence), outcome.excesses, figures)
 
 
 def _with_shortfall(outcome: Outcome) -> Outcome:

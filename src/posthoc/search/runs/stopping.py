@@ -25,6 +25,8 @@ from posthoc.tasks.settings import Range
 _SCREENED_SHARES = (1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 _SCREENED_PLACES = (0.2, 0.7)
 """On the axis of lengths."""
+_SLIGHT_RISE = 0.02
+"""Pictures go on improving after the held-out loss has turned, so the search begins as late as it may."""
 
 HeldOutLosses = dict[Candidate, Outcome]
 S = TypeVar("S", bound=Space)
@@ -86,6 +88,8 @@ def screened(space: S, screen: Callable[[Sequence[Candidate]], HeldOutLosses]) -
         narrowed = _between(tuple(time for time in times if time > last_poor))
     else:
         narrowed = Axis(TIME, tuple(sound))
-    usual = space.usual | {TIME: min(sound, key=lambda at: best_at(at).value)}
+    lowest = min(best_at(at).value for at in sound)
+    near_lowest = [at for at in sound if best_at(at).value <= lowest + _SLIGHT_RISE * abs(lowest)]
+    usual = space.usual | {TIME: near_lowest[-1]}
     axes = tuple(narrowed if other is axis else other for other in space.axes)
     return replace(space, axes=axes, usual=usual), outcomes

@@ -43,7 +43,7 @@ from posthoc.search.runs.gallery import facts_of, gallery_of
 from posthoc.search.runs.sampler_space import SamplerSpace, sampler_space
 from posthoc.search.runs.stopping import HeldOutLosses, screened, weights_space
 from posthoc.search.runs.timetable import Timetable
-from posthoc.search.runs.yardstick import GRAIN, held_to, without_grain
+from posthoc.search.runs.yardstick import GRAIN, by_both_judges, held_to, held_to_both_judges, without_grain
 from posthoc.search.space import Candidate, Space, snap_times
 from posthoc.search.sweep import Shortlist, Sweep, Verdict, Workplace
 from posthoc.tasks.model import Model
@@ -209,13 +209,13 @@ class RunSweep(Sweep[Candidate]):
         self._configure(timetable.for_finalists(self.config, shares, scored))
 
     def _with_cheaper_samplers(self, found: Shortlist[Candidate]) -> Shortlist[Candidate]:
-        """The search's best setting teaches a sampler at each cost, if it holds up on the final samples."""
+        """The search's best setting teaches a sampler at each cost, unless a baseline proves better."""
         searched, limit = cast(SamplerSpace, self._search.space), self.space.most_calls or USUAL_CALLS
         self._hold_to(searched, self.space.baselines.values())
         choice = found.roles[CHOICE]
-        rivals = list(dict.fromkeys([choice, self._yardstick or choice]))
+        rivals = list(dict.fromkeys([choice, self._yardstick or choice, *self._own_baselines()]))
         outcomes = dict(zip(rivals, self.judge(rivals), strict=True))
-        best = min(rivals, key=lambda one: without_grain(outcomes[one]).rank)
+        best = min(rivals, key=lambda one: by_both_judges(without_grain(outcomes[one]), self.panel.sign).rank)
 
         within = searched.costing(limit)
         self._hold_to(within, self.space.baselines.values(), in_search=True)
@@ -260,7 +260,14 @@ class RunSweep(Sweep[Candidate]):
         if self._yardstick is None:
             return outcomes
         (yardstick,) = self.evaluator.final([self._yardstick])
-        return (held_to(yardstick, outcome, self.panel.sign) for outcome in outcomes)
+        sign = self.panel.sign
+        baselines = [yardstick, *self.evaluator.final(self._own_baselines())]
+        best = min(baselines, key=lambda outcome: by_both_judges(outcome, sign).rank)
+        return (held_to_both_judges(best, held_to(yardstick, outcome, sign), sign) for outcome in outcomes)
+
+    def _own_baselines(self) -> list[Candidate]:
+        """The run's plain weights and tracked averages, where they may win."""
+        return [one for one in self.space.baselines.values() if one.point != BASE and self.space.admits(one)]
 
     def write(self, winner: Candidate, path: Path) -> None:
         (outcome,) = self.judge([winner])
