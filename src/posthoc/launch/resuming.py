@@ -9,6 +9,7 @@ from posthoc.data.config import DataConfig
 from posthoc.data.sources import Data
 from posthoc.errors import PosthocError, warn
 from posthoc.launch.keys import is_chosen, nested, values_of, with_values
+from posthoc.models.choice import run_behind
 from posthoc.models.open import open_base
 from posthoc.models.run import is_run
 from posthoc.storage.remote import localise
@@ -105,11 +106,12 @@ def _data_difference(stored: RunConfig, config: RunConfig) -> str:
 
 
 def data_of(name: str, given: DataConfig) -> DataConfig:
-    """`given` if it names data, and else the data of the run that `name` is or lies in, changed by it."""
+    """`given` if it names data, and else the data of the run that `name` comes from, changed by it."""
     if given.path or given.sets or given.target:
         return given
     path = localise(name, only=("run.json", "config.yaml"))
-    runs = [RunFolder(folder) for folder in (path, *path.parents[:2]) if RunFolder(folder).blueprint.exists()]
+    behind = filter(None, map(run_behind, (path, *path.parents[:2])))
+    runs = [RunFolder(folder) for folder in behind if RunFolder(folder).blueprint.exists()]
     if runs:
         stored = RunConfig.parse(load_stored(runs[0].config))
         # Code is run only if the user's own config names it.

@@ -10,11 +10,12 @@ from pydantic import ConfigDict, Field
 from posthoc.ema.point import Point
 from posthoc.ema.profiles import PLAIN
 from posthoc.errors import PosthocError, warn
-from posthoc.models.run import StoredRun
+from posthoc.models.run import StoredRun, is_run
 from posthoc.schema import Section
 from posthoc.storage.remote import hold, remote_names
-from posthoc.storage.text import check_format, read_json
+from posthoc.storage.text import check_format, config_in, read_json
 from posthoc.tasks.model import Model
+from posthoc.training.folder import RunFolder
 from posthoc.units import format_calls
 
 SWEEP_FORMAT, SWEEP_VERSION = "posthoc-sweep", 1
@@ -102,3 +103,13 @@ class Curve(Section):
         model = run.model(row.point(), guide, **settings)
         scores = {"metric": self.metric.get("title"), "score": row.score, "scored_on": row.samples}
         return replace(model, origin=model.origin | scores | {"groups": row.groups})
+
+
+def run_behind(folder: Path) -> Path | None:
+    """`folder` if it is a run, or else the run whose sweep was written into it."""
+    if is_run(folder):
+        return folder
+    named = config_in(folder, RunFolder(folder).sweep.name).get("run")
+    if isinstance(named, str) and is_run(folder / named):
+        return folder / named
+    return None

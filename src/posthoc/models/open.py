@@ -21,7 +21,7 @@ from posthoc.families.masked.token_models import TOKEN_CHECKPOINT, VQ_MODEL
 from posthoc.families.pipelines.adapters.importing import ADAPTER
 from posthoc.families.pipelines.files import INDEX, is_pipeline
 from posthoc.families.pipelines.pipeline_import import PIPELINE, in_usual_precision
-from posthoc.models.choice import Curve
+from posthoc.models.choice import Curve, run_behind
 from posthoc.models.folder import FOLDER, open_folder
 from posthoc.models.run import StoredRun, is_run, placed
 from posthoc.storage.atomic import SET_ASIDE
@@ -137,6 +137,10 @@ def open_run(path: Name, overrides: Overrides = (), device: str = "auto") -> Sto
     )
 
 
+def _run_of(source: Source, device: torch.device) -> StoredRun:
+    return StoredRun(replace(source, path=run_behind(source.path) or source.path), (), device)
+
+
 def _within(source: Source, calls: int, device: torch.device) -> Model:
     record = config_in(source.path, RunFolder(source.path).sweep.name)
     if "teacher" in record:  # A finished model's sweep has one cost.
@@ -155,10 +159,9 @@ def _within(source: Source, calls: int, device: torch.device) -> Model:
 
 
 def _with_other_weights(
-    source: Source, std: float | str | None, at: int | str | None, device: torch.device
+    source: Source, run: StoredRun, std: float | str | None, at: int | str | None
 ) -> Model:
     """The run's winner with another length or stopping point. Before a sweep, with the run's own sampler."""
-    run = StoredRun(source, (), device)
     point = run.point(std, at)
     if not _is_swept(source):
         return run.model(point)
@@ -210,8 +213,8 @@ def load(
         opened = open_source(source) if calls is None else _within(source, calls, place)
     elif calls is not None:
         raise PosthocError("calls picks one of the sweep's settings, weights and all. Leave out std and at.")
-    elif is_run(source.path):
-        opened = _with_other_weights(source, std, at, place)
+    elif run_behind(source.path):
+        opened = _with_other_weights(source, _run_of(source, place), std, at)
     else:
         raise PosthocError(
             f"{model} is a single model, or another trainer's folder. Only a run has other lengths and times "
@@ -227,5 +230,5 @@ def load(
         return opened
     if guide_std is None and guide_at is None:
         return replace(opened, guide=load(guide or model, device=device))
-    guiding_run = StoredRun(source_of(guide) if guide else source, (), place)
+    guiding_run = _run_of(source_of(guide) if guide else source, place)
     return replace(opened, guide=guiding_run.model(guiding_run.point(guide_std, guide_at)))

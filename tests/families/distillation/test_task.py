@@ -123,6 +123,17 @@ def test_a_student_resumes_after_its_teacher_was_swept_again(cli, teacher, tmp_p
     cli("train", *of(own), "--out", run).ok()
 
 
+def test_a_sweep_in_a_folder_of_its_own_stands_for_its_run(cli, teacher, tmp_path, no_plots):
+    own, swept = shutil.copytree(teacher, tmp_path / "teacher"), tmp_path / "swept"
+    cli("sweep", own, "--calls", 2, "--out", swept, *SWEEP, "sweep.pictures=0").ok()
+    for name in (swept, swept / "best"):
+        student = train(tmp_path / f"student-of-{name.name}", *of(name), "train.samples=8")
+        assert open_run(student).data().fingerprint() == open_run(own).data().fingerprint()
+    other = posthoc.load(swept, std="plain", guide_at=16)
+    assert_same(other.task.main.state_dict(), posthoc.load(teacher, std="plain").task.main.state_dict())
+    assert other.guide.origin["samples"] == 16
+
+
 def test_the_sweep_shows_the_teacher_at_both_costs(cli, student, teacher):
     record = json.loads(cli("sweep", student, *SWEEP, "--json").ok().out)
     rows = {role: row for row in record["final"] for role in row["roles"]}
