@@ -7,6 +7,7 @@ says "again". The peers need diffusers and torch-fidelity. The sweeps of models 
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import subprocess
@@ -68,6 +69,7 @@ def main():
     if options.child:
         child(options.child, options.only[0], options.sizes[0])
         return
+    compileall.compile_dir(Path(__file__).parents[2] / "src", quiet=1)  # as installing it does
     folders = {size: options.folder.resolve() / str(size) for size in options.sizes}
     for size, folder in folders.items():
         if not (folder / "inception.pth").exists():

@@ -1,5 +1,7 @@
 """The `posthoc` command. Modules here import torch only inside their functions, to keep `--help` quick."""
 
+import atexit
+import gc
 import os
 import re
 import shlex
@@ -37,6 +39,7 @@ _COMMANDS = (
 )
 # How PyTorch words it on CUDA and MPS, and on the CPU. Only CUDA's error has a class of its own.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")
+_COLLECTIONS_BETWEEN_FULL_ONES = 200
 
 
 class _Terminated(KeyboardInterrupt):
@@ -111,7 +114,19 @@ def _explanation(error: Exception) -> str | None:
     return None
 
 
+def _search_old_objects_seldom() -> None:
+    """Imports leave many objects and no garbage, and looking among them is a third of a quick command.
+
+    Young objects are collected as often as ever, since a cycle among those may hold tensors.
+    """
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _COLLECTIONS_BETWEEN_FULL_ONES)
+    atexit.register(gc.freeze)
+
+
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # The process is ours.
+        _search_old_objects_seldom()
     typed = shlex.join(["posthoc", *(sys.argv[1:] if arguments is None else arguments)])
     with warnings.catch_warnings(), shown(), _unwinding_on_sigterm(), invoked_as(typed):
         _show_our_warnings_plainly()

@@ -1,9 +1,6 @@
 """`posthoc reconstruct`."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,17 +17,6 @@ if TYPE_CHECKING:
 _LENGTHS = ("lengths", "decay", "half_life", "window", "last", "best")
 _DETAILS = ("maximize", "warmup", "at", "kimg")
 _SETTINGS = ("outdir", "outprefix", "format", "dtype", "rank", "solver", "skip", "batch", "device")
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Importing torch and reading headers make many objects but little garbage; looking for it is slow."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()  # Or the next collection, and the one at exit, would visit them all.
-        gc.enable()
 
 
 def _show(
@@ -116,7 +102,6 @@ def _show(
 @click.option("--device", default="cpu", show_default=True, help="Where the matrix product runs.")
 @read_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-@_without_garbage_collection()
 def command(indir: str, recompute: str | None, as_json: bool, **given: Any) -> None:
     """Make averages of any length from snapshots or plain checkpoints."""
     from posthoc.ema.collection import SnapshotSet
