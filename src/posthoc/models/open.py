@@ -159,9 +159,10 @@ def _within(source: Source, calls: int, device: torch.device) -> Model:
 
 
 def _with_other_weights(
-    source: Source, run: StoredRun, std: float | str | None, at: int | str | None
+    source: Source, std: float | str | None, at: int | str | None, device: torch.device
 ) -> Model:
     """The run's winner with another length or stopping point. Before a sweep, with the run's own sampler."""
+    run = _run_of(source, device)
     point = run.point(std, at)
     if not _is_swept(source):
         return run.model(point)
@@ -214,7 +215,7 @@ def load(
     elif calls is not None:
         raise PosthocError("calls picks one of the sweep's settings, weights and all. Leave out std and at.")
     elif run_behind(source.path):
-        opened = _with_other_weights(source, _run_of(source, place), std, at)
+        opened = _with_other_weights(source, std, at, place)
     else:
         raise PosthocError(
             f"{model} is a single model, or another trainer's folder. Only a run has other lengths and times "
