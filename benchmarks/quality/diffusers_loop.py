@@ -7,6 +7,8 @@ import torch
 from diffusers import DDIMScheduler, DDPMScheduler, DPMSolverMultistepScheduler, UNet2DModel
 from diffusers.training_utils import EMAModel
 
+from posthoc.devices import autocast, quickest_precision
+
 BATCH, WARMUP_SHARE = 32, 0.05
 
 
@@ -32,7 +34,7 @@ def train(images, rate, device, *, seconds=None, samples=None):
         x = clean[torch.randint(len(clean), (BATCH,), device=device)]
         x = torch.where(torch.rand(BATCH, 1, 1, 1, device=device) < 0.5, x.flip(-1), x)
         noise, times = torch.randn_like(x), torch.randint(1000, (BATCH,), device=device)
-        with torch.autocast(device, torch.bfloat16):
+        with autocast(network.device, quickest_precision(network.device)):
             predicted = network(noising.add_noise(x, noise, times), times).sample
         (predicted.float() - noise).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
@@ -59,7 +61,7 @@ def draw(network, scheduler, calls, count):
     scheduler.set_timesteps(calls)
     x = torch.randn(count, 3, 32, 32, generator=torch.Generator().manual_seed(1)).to(network.device)
     for level in scheduler.timesteps:
-        with torch.autocast(network.device.type, torch.bfloat16):
+        with autocast(network.device, quickest_precision(network.device)):
             predicted = torch.cat([network(part, level).sample for part in x.split(100)])
         x = scheduler.step(predicted.float(), level, x).prev_sample
     return (x * 127.5 + 128).clamp(0, 255).byte().cpu()

@@ -25,11 +25,12 @@ from benchmarks.quality.judging import Judges, labelled, save_rows
 from posthoc.cli.terminal import say_table
 from posthoc.data.config import DataConfig
 from posthoc.data.sources import open_data
+from posthoc.devices import quickest_precision
 from posthoc.metrics.copies import CopyCheck
 
 CALLS, FIRST_FRESH_SEED, SHOWN = 10, 100_000, 20
 BY_HAND = [
-    *("data.flip=true", "train.precision=bf16", "train.batch=32", "train.samples=30k"),
+    *("data.flip=true", "train.batch=32", "train.samples=30k"),
     *("schedule.warmup=1500", "schedule.decay_start=10k", "sweep.budget=2500"),
 ]
 COMMAND = "import runpy; runpy.run_module('posthoc', run_name='__main__')"
@@ -141,7 +142,9 @@ def main():
         parser.error("give --release, or leave `released` out of --who")
     contest, seconds = Contest(options), 60 * (options.minutes or 0)
     if "released" in options.who:
-        took = contest.command("released", [*BY_HAND, *options.released], options.release)
+        # bfloat16 would slow the release tenfold on a processor that has to emulate it.
+        precision = f"train.precision={quickest_precision(torch.device(options.device))}"
+        took = contest.command("released", [*BY_HAND, precision, *options.released], options.release)
         seconds = seconds or took
     if "ours" in options.who:
         timed = ["--minutes", f"{seconds / 60:.2f}"] if seconds else []
