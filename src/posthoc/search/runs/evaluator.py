@@ -145,10 +145,11 @@ class Evaluator:
             return float(distributed.gather_objects(monotonic() - began)[0])
 
         def timed(model: Model, _: range) -> Tensor:
-            # The first samples warm the model up, and show whether it is too slow to time many.
-            is_slow = seconds_for(model, 2 * ranks) > _SLOW_SECONDS
-            count = (2 if is_slow else _TIMED_SAMPLES) * ranks
-            return torch.tensor([count / seconds_for(model, count)])
+            few, many = 2 * ranks, _TIMED_SAMPLES * ranks
+            seconds_for(model, few)  # The first samples also pay for loading the judges.
+            if (seconds := seconds_for(model, few)) > _SLOW_SECONDS:
+                return torch.tensor([few / seconds])
+            return torch.tensor([many / seconds_for(model, many)])
 
         what = ["speed", ranks, panel.describe(), self.run.device.type]
         return float(next(self._rows(what, [candidate], 1, timed)))
