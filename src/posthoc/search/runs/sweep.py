@@ -207,6 +207,8 @@ class RunSweep(Sweep[Candidate]):
         # The guards' limits were set by the baselines, and a fit by its teacher and a known good setting.
         scored = len(self.space.baselines) + 2 * self.fits if self.panel.guards else 0
         self._configure(timetable.for_finalists(self.config, shares, scored))
+        # A limit from fewer samples than the finalists get is luck, which may fail the baselines themselves.
+        self._set_limits(self.space.baselines.values())
 
     def _with_cheaper_samplers(self, found: Shortlist[Candidate]) -> Shortlist[Candidate]:
         """The search's best setting teaches a sampler at each cost, unless a baseline proves better."""
@@ -249,9 +251,12 @@ class RunSweep(Sweep[Candidate]):
         The search is held to its agreement by a limit. The finalists are compared with it in `judge`.
         """
         self._yardstick = next(iter(space.known_candidates().values()), None) if self.fits else None
-        own = [one for one in baselines if one.point != BASE]
         if in_search and self._yardstick:
-            own.append(self._yardstick)
+            baselines = [*baselines, self._yardstick]
+        self._set_limits(baselines)
+
+    def _set_limits(self, baselines: Iterable[Candidate]) -> None:
+        own = [one for one in baselines if one.point != BASE]
         if self.panel.guards:
             self.panel.set_limits(progress.each(self.evaluator.final(own), "baselines", len(own)))
 
