@@ -29,6 +29,7 @@ from posthoc.devices import quickest_precision
 from posthoc.metrics.copies import CopyCheck
 
 CALLS, FIRST_FRESH_SEED, SHOWN = 10, 100_000, 20
+RATES = (1e-3, 2e-3, 5e-3, 1e-2)
 BY_HAND = [
     *("data.flip=true", "train.batch=32", "train.samples=30k"),
     *("schedule.warmup=1500", "schedule.decay_start=10k", "sweep.budget=2500"),
@@ -96,15 +97,16 @@ class Contest:
         """It spends all its time on training, and its scheduler is chosen on the test pictures."""
         from benchmarks.quality import diffusers_loop
 
-        options = self.options
+        options, began = self.options, time.process_time()
         network, seen = diffusers_loop.train(
             pictures_in(self.data), rate, options.device, seconds=seconds, samples=options.diffusers_samples
         )
+        took = time.process_time() - began
         schedulers = diffusers_loop.schedulers()
         trials = {name: diffusers_loop.draw(network, one, CALLS, 100) for name, one in schedulers.items()}
         best = min(trials, key=lambda name: self.distances(trials[name])["resnet"])
         samples = diffusers_loop.draw(network, schedulers[best], CALLS, options.images)
-        self.add(f"diffusers at {rate:g}, {best}", seconds, seen, CALLS, samples)
+        self.add(f"diffusers at {rate:g}, {best}", took, seen, CALLS, samples)
 
     def distances(self, samples):
         features = self.judges.features(samples)
@@ -130,7 +132,7 @@ def main():
     parser.add_argument("--pictures", type=int, help="of each class; by default 800, or 1,000 of all")
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--images", type=int, default=500, help="samples to judge")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3], help="for diffusers")
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES, help="for diffusers")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cpu-clock", action="store_true", help="on a busy machine: one thread's CPU time")
     parser.add_argument("--ours", nargs="+", default=[], help="overrides, as to repeat a CPU's plan on a GPU")
