@@ -44,6 +44,25 @@ def test_a_seed_gives_the_pipelines_own_picture_in_any_batch(runs, kind):
     assert np.abs(theirs[0] * 255 - ours.numpy()).max() < 0.6
 
 
+def five_stock_steps(denoiser, settings, prompts):
+    """A teacher on the levels of DDIM or Euler, and the settings that make diffusers take those steps."""
+    name = "ddim" if denoiser.noise_levels.kind == "betas" else "euler"
+    stock = settings.replace(scheduler=name, steps=5)
+    levels = [*map(denoiser.noise_levels.level, denoiser.drawer.watch(stock).timesteps), 0.0]
+    return denoiser.teacher(denoiser.path(range(4), prompts, levels), levels), stock
+
+
+@pytest.mark.parametrize("kind", ["flux", "wan", "pixart"])
+def test_a_teacher_of_few_steps_draws_what_diffusers_does_on_its_levels(kind, monkeypatch):
+    # diffusers starts a flow at time 1, whose level is infinite. Random weights tell that from 0.999.
+    monkeypatch.setattr("posthoc.families.pipelines.scheduler._LAST_FLOW_TIME", 1 - 1e-5)
+    drawer, settings = Drawer(PIPELINES[kind]()), DrawSettings(**SMALL.get(kind, {}))
+    denoiser, prompts = PipelineDenoiser(drawer, settings, batch=3), ["a cat", "a dog"] * 2
+    teacher, stock = five_stock_steps(denoiser, settings, prompts)
+    theirs = drawer.draw(range(4), prompts, stock).float()
+    assert (denoiser.decode(teacher.final, prompts) - theirs).abs().mean() < 0.02
+
+
 @pytest.mark.parametrize("kind", WIRING)
 def test_the_pipeline_takes_the_steps_that_were_fitted_at_their_cost(kind):
     drawer, settings = Drawer(PIPELINES[kind]()), DrawSettings(**SMALL.get(kind, {}))
@@ -51,15 +70,7 @@ def test_the_pipeline_takes_the_steps_that_were_fitted_at_their_cost(kind):
     assert (denoiser.wiring.passes, denoiser.wiring.guidance) == WIRING[kind]
     assert denoiser.wiring.tokens_in_rows == (kind == "flux")
 
-    # Few steps of the teacher are DDIM's or Euler's, so diffusers can tell whether the levels are understood.
-    name = "ddim" if denoiser.noise_levels.kind == "betas" else "euler"
-    stock = settings.replace(scheduler=name, steps=5)
-    levels = [*map(denoiser.noise_levels.level, drawer.watch(stock).timesteps), 0.0]
-    teacher = denoiser.teacher(denoiser.path(range(4), prompts, levels), levels)
-    if kind not in ("pixel", "text", "sdxl"):
-        theirs = drawer.draw(range(4), prompts, stock).float()
-        assert (denoiser.decode(teacher.final, prompts) - theirs).abs().mean() < 0.3
-
+    teacher, _ = five_stock_steps(denoiser, settings, prompts)
     plan = first_guess(teacher, (denoiser.wiring.passes > 1, False))
     made = fit(lambda x, level, guided: denoiser.predict(x, level, guided, prompts), teacher, plan)
     fitted, batches = settings.replace(fitted=made.fitted, wiring=denoiser.wiring), []
