@@ -70,7 +70,11 @@ def test_the_pipeline_takes_the_steps_that_were_fitted_at_their_cost(kind):
     assert (denoiser.wiring.passes, denoiser.wiring.guidance) == WIRING[kind]
     assert denoiser.wiring.tokens_in_rows == (kind == "flux")
 
-    teacher, _ = five_stock_steps(denoiser, settings, prompts)
+    teacher, stock = five_stock_steps(denoiser, settings, prompts)
+    if kind == "flux":  # Our own first time must be near enough to diffusers'.
+        theirs = drawer.draw(range(4), prompts, stock).float()
+        assert (denoiser.decode(teacher.final, prompts) - theirs).abs().mean() < 0.3
+
     plan = first_guess(teacher, (denoiser.wiring.passes > 1, False))
     made = fit(lambda x, level, guided: denoiser.predict(x, level, guided, prompts), teacher, plan)
     fitted, batches = settings.replace(fitted=made.fitted, wiring=denoiser.wiring), []
